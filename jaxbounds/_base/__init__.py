@@ -48,7 +48,6 @@ from jaxbounds._base._trees import (
     align_paths,
     is_weight,
     named_leaves,
-    note_module,
     path_name,
     replace_leaves,
     shares_variables,

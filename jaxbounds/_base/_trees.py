@@ -1,7 +1,6 @@
 """Parameter trees by path, so that neither key order nor container type matters."""
 
 import sys
-import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -54,18 +53,11 @@ SHARED_VARIABLES = (
 )
 
 
-_traced_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+def shares_variables(first: Params, second: Params, module: Any) -> bool:
+    """Whether two NNX states are views of one module, which changes them both in place.
 
-
-def note_module(model: Any) -> None:
-    """Remembers an NNX module while it lives, since a state does not show whether it is a view of one or a copy."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is not None and isinstance(model, nnx.Module):
-        _traced_modules[id(model)] = model
-
-
-def shares_variables(first: Params, second: Params) -> bool:
-    """Whether two NNX states are views of one module, which changes them both in place."""
+    One state does not show whether it is a view or a copy, so it is compared with the traced `module`, if any.
+    """
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return False
@@ -77,7 +69,7 @@ def shares_variables(first: Params, second: Params) -> bool:
     ours = variables(first)
     if ours and first is second:
         # A copy of the initial weights may be its own reference.
-        return any(ours <= variables(nnx.state(module)) for module in list(_traced_modules.values()))
+        return module is not None and ours <= variables(nnx.state(module))
     return bool(ours) and ours == variables(second)
 
 

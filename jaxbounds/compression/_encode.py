@@ -129,6 +129,6 @@ class Target:
 
 
 def targets(net: Net, params: Params, reference: Params | None) -> list[Target]:
-    if shares_variables(reference, params):
+    if shares_variables(reference, params, net._graph.layout.module()):
         raise ValueError(SHARED_VARIABLES)
     return list(map(Target, coded_paths(net), host_arrays(net, params, "params"), reference_arrays(net, reference)))

@@ -146,7 +146,7 @@ def _checked(net: Net, params: Any, arguments: Mapping[str, Any], roles: Mapping
         elif role in (_Role.MARGIN, _Role.POSITIVE) and value is not None:
             checked[name] = traced_number(name, value)
         elif role is _Role.REFERENCE and not isinstance(value, Weights):
-            if shares_variables(value, params):
+            if shares_variables(value, params, net._graph.layout.module()):
                 # Before training a distance of 0 is right, but a bound must not rest on that.
                 if _Role.DELTA in roles.values():
                     raise ValueError(SHARED_VARIABLES)

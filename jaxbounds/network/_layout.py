@@ -1,7 +1,7 @@
 """The parameter tree that a net was traced with, and matching other trees against it."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -27,11 +27,13 @@ class Layout:
       used: The type of each leaf that the network reads.
       unused: The paths of the others.
       template: The tree itself, with shapes in place of its arrays.
+      module: Returns the NNX module that was traced, while it lives, and otherwise None.
     """
 
     used: Mapping[str, jax.ShapeDtypeStruct]
     unused: tuple[str, ...]
     template: Params
+    module: Callable[[], Any]
 
     def paths_in(self, given: Collection[str]) -> dict[str, str]:
         """For each of the network's paths, what it is called among `given`."""

@@ -161,7 +161,7 @@ class Reader:
             return []
         try:
             source = self._reference_of(entry)
-            if shares_variables(source, entry.source):
+            if shares_variables(source, entry.source, self._layout.module()):
                 raise ValueError(SHARED_VARIABLES)
             last = self._last_reference
             if last is None or not (

@@ -13,6 +13,7 @@ from jaxbounds.network import Affine, Bias, GraphLayer, Layout, Node, Value, ste
 from jaxbounds.tracing._builder import Builder, Draft
 from jaxbounds.tracing._casts import widened
 from jaxbounds.tracing._constants import is_root
+from jaxbounds.tracing._models import Model
 from jaxbounds.tracing._statistics import batch_statistics
 
 _GENERIC_LEAF_NAMES = {"kernel", "weight", "w", "W", "scale", "embedding", "embeddings"}
@@ -24,10 +25,10 @@ def assemble(
     output: Value,
     params: Params,
     arguments: Mapping[str, Value],
-    labels: Mapping[str, str],
+    model: Model,
 ) -> dict[str, Any]:
     """The fields of a `Graph` that its nodes decide."""
-    live = {last}
+    labels, live = model.labels, {last}
     for index in range(last, 0, -1):
         if index in live:
             live.update(builder.nodes[index].inputs)
@@ -54,6 +55,7 @@ def assemble(
         {name: jax.ShapeDtypeStruct(value.shape, widened(value.dtype)) for name, value in used.items()},
         tuple(name for name in arguments if name not in used),
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(tuple(x.shape), x.dtype) if hasattr(x, "dtype") else x, params),
+        model.module,
     )
     roots = [step.outputs[0] for step in steps if is_root(step)]
     frozen_statistics = any(root.learned and not root.on_input and not root.leaves for root in roots)

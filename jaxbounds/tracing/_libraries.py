@@ -1,9 +1,11 @@
 """The models of Flax, Equinox, Haiku and Keras, and plain functions, each as a `Model`."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -30,7 +32,8 @@ def adapt(model: Any, params: Params, options: Mapping[str, Any]) -> Model:
     if _is_instance(model, "flax.nnx", "Module"):
         nnx = sys.modules["flax.nnx"]
         definition, state = nnx.split(model)
-        return _module(state, leaves, lambda state, *x, **named: nnx.merge(definition, state)(*x, **named, **options))
+        found = _module(state, leaves, lambda state, *x, **named: nnx.merge(definition, state)(*x, **named, **options))
+        return dataclasses.replace(found, module=weakref.ref(model))
     if _is_instance(model, "equinox", "Module"):
         return _module(model, leaves, lambda module, *x, **named: _each(module, options)(x, named))
     labels: dict[str, str] = {}

@@ -46,6 +46,7 @@ class Model:
       leaves: The arrays that vary between checkpoints.
       state: The arrays that a module holds besides, which stay as they are.
       labels: What the model itself calls a leaf, where that is not its path.
+      module: A weak reference to the model, if it is an NNX module.
       mesh: That of `jax.set_mesh`, where the model was handed over.
     """
 
@@ -53,6 +54,7 @@ class Model:
     leaves: Mapping[str, Any]
     state: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    module: Callable[[], Any] = lambda: None
     mesh: jax.sharding.AbstractMesh = dataclasses.field(default_factory=jax.sharding.get_abstract_mesh)
 
     def arguments(self, *, widen: bool) -> dict[str, Value]:

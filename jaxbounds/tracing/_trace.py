@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import Params, UnsupportedError, listed, note_module, path_name, without_mesh
+from jaxbounds._base import Params, UnsupportedError, listed, path_name, without_mesh
 from jaxbounds.network import Graph, Inputs, Layout, Net, Original, Value, input_tree, named_inputs, steps_behind
 from jaxbounds.tracing._activations import Form, declared_form
 from jaxbounds.tracing._assemble import assemble
@@ -70,7 +70,6 @@ def trace(
     """
     declared = [declared_form(function, slope) for function, slope in (activations or {}).items()]
     slopes = [function_digest(f, [np.zeros(1, np.float32)], float(slope)) for f, slope in (activations or {}).items()]
-    note_module(model)
     adapted, errors = adapt(model, params, call_kwargs or {}), {}
     for way, batch, spread in _ways_to_pass(x):
         try:
@@ -132,7 +131,7 @@ def _read(model: Model, params: Params, x: Any, declared: Sequence[Form], slopes
     split_experts(output)
     fuse_activations(output, declared)
     builder, last = translate(single.inputs, output, is_array=inputs.is_array)
-    graph = assemble(builder, last.node, output, params, arguments, model.labels)
+    graph = assemble(builder, last.node, output, params, arguments, model)
     if not graph["layout"].used:
         raise ValueError(
             "the model's output does not depend on params. A function must read its weights from its first "
