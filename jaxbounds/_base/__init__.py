@@ -16,6 +16,7 @@ from jaxbounds._base._devices import (
 )
 from jaxbounds._base._errors import MissingGainsError, UnsupportedError
 from jaxbounds._base._filtered_jit import Skeleton, filtered_jit, split_arrays, usual_promotion
+from jaxbounds._base._host import any_in_jax, jit_in_jax, stop_gradient, xp
 from jaxbounds._base._logspace import (
     as_float,
     finite_or_zero,
