@@ -5,15 +5,17 @@ none, and its vector comes from a second pass that the compiler drops when nobod
 """
 
 import math
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxbounds.linalg._tridiagonal import Tridiagonal, hidden_weight, largest_eigenvalue
+from jaxbounds.linalg._tridiagonal import Tridiagonal, hidden_weight, host_hidden_weight, largest_eigenvalue
 
 Matvec = Callable[[jax.Array], jax.Array]
 
@@ -49,13 +51,39 @@ def top_eigenpair(
     Returns:
         The eigenvalue and the eigenvector. An operator that yields NaN gives NaN.
     """
-    if tolerance is None:
-        tolerance = 2e-4 if jnp.finfo(dtype).bits <= 32 else 1e-8
     start = _start_vector(jnp.asarray(seed, jnp.uint32), size, dtype)
     # Both passes then share one trace of it.
     matvec = jax.jit(matvec, inline=True)
-    value, steps = _eigenvalue(matvec, start, tolerance)
+    value, steps = _eigenvalue(matvec, start, _tolerance(dtype) if tolerance is None else tolerance)
     return value, _eigenvector(matvec, start, value, steps)
+
+
+def host_top_eigenvalue(matvec: Callable[[np.ndarray], np.ndarray], size: int, dtype: DTypeLike) -> float:
+    """The value of `top_eigenpair`, by the same rule in NumPy. The operator seeds its own start vector."""
+    probe = np.sin(np.arange(1, size + 1, dtype=dtype))
+    start = np.random.default_rng(zlib.crc32(matvec(probe))).uniform(-1, 1, size).astype(dtype)
+    previous, current = np.zeros_like(start), start / np.linalg.norm(start)
+    diagonals, couplings, coupling = [], [], 0.0
+    for step in range(1, _most_steps(size) + 1):
+        residual = matvec(current) - coupling * previous
+        diagonals.append(float(residual @ current))
+        residual -= diagonals[-1] * current
+        couplings.append(coupling := math.sqrt(residual @ residual))
+        if step % _STEPS_PER_CHECK == 0 or coupling == 0:
+            value = float(np.linalg.eigvalsh(np.diag(diagonals) + np.diag(couplings[:-1], -1))[-1])
+            found, hidden = (host_hidden_weight(diagonals, couplings, value * t) for t in (1, 1 + _tolerance(dtype)))
+            if hidden <= min(_RISK**2 / size, _SETTLED * found):
+                break
+        previous, current = current, residual / coupling
+    return value
+
+
+def _tolerance(dtype: DTypeLike) -> float:
+    return 2e-4 if jnp.finfo(dtype).bits <= 32 else 1e-8
+
+
+def _most_steps(size: int) -> int:
+    return min(_MAX_STEPS, _STEPS_PER_CHECK * math.ceil(4 * size / _STEPS_PER_CHECK))
 
 
 def scramble(bits: jax.Array) -> jax.Array:
@@ -108,7 +136,7 @@ def in_doubt(matrix: Tridiagonal, value: jax.Array, beyond: jax.Array, size: int
 
 def _eigenvalue(matvec: Matvec, start: jax.Array, tolerance: float) -> tuple[jax.Array, jax.Array]:
     *batch, size = start.shape
-    capacity = min(_MAX_STEPS, _STEPS_PER_CHECK * math.ceil(4 * size / _STEPS_PER_CHECK))
+    capacity = _most_steps(size)
     Progress = tuple[Recurrence, Tridiagonal]
     Search = tuple[Progress, jax.Array, jax.Array]
 

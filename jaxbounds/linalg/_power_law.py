@@ -1,9 +1,13 @@
 """The shape of a spectrum: the exponent of the power law in its tail, and its effective rank."""
 
-from typing import NamedTuple
+import functools
+import math
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -13,6 +17,7 @@ from jaxbounds.linalg._singular_values import singular_values
 # WeightWatcher's: eigenvalues up to this are dropped, and a fit needs so many.
 _SMALLEST, FEWEST_VALUES = 1e-5, 10
 _ENTRIES = 2**22
+_TAILS_IN_CACHE = 32
 
 
 class PowerLaw(NamedTuple):
@@ -31,22 +36,38 @@ def fit_power_law(values: ArrayLike) -> PowerLaw:
     Each value is tried as the tail's start, and the one whose fit has the least Kolmogorov–Smirnov distance is kept.
     """
     values = lax.stop_gradient(jnp.sort(as_float(values), descending=True))
-    places, kept = jnp.arange(len(values), dtype=values.dtype), values > _SMALLEST**0.5
+    starts, size = jnp.arange(len(values), dtype=jnp.int32), even_size(len(values), _ENTRIES // len(values))
+    return _best(jnp, values, *lax.map(functools.partial(_fit, jnp, values), starts, batch_size=size))
 
-    def fit(last: jax.Array) -> tuple[jax.Array, jax.Array]:
-        tail, count = places <= places[last], places[last] + 1
-        logs = jnp.where(tail, 2 * jnp.log1p((values - values[last]) / values[last]), 0)
-        slope = count / logs.sum()
-        gaps = jnp.abs((places + 1) / count - jnp.exp(-slope * logs))
-        return 1 + slope, jnp.where(kept[last] & (logs.sum() > 0), jnp.where(tail, gaps, 0).max(), jnp.inf)
 
-    # From the longest tail, which wins a tie.
-    starts = jnp.arange(len(values), dtype=jnp.int32)[::-1]
-    exponents, distances = lax.map(fit, starts, batch_size=even_size(len(values), _ENTRIES // len(values)))
-    best = jnp.argmin(distances)
-    defined = (kept.sum() >= FEWEST_VALUES) & jnp.isfinite(distances[best]) & jnp.isfinite(values).all()
-    parts = exponents[best], values[starts[best]], values[0], distances[best]
-    return PowerLaw(*(jnp.where(defined, part, jnp.nan) for part in parts))
+def host_power_law(values: np.ndarray) -> PowerLaw:
+    """`fit_power_law` in NumPy and float64."""
+    values = np.sort(np.asarray(values, np.float64))[::-1]
+    if len(values) < FEWEST_VALUES:
+        return PowerLaw(*np.full(len(PowerLaw._fields), np.nan))
+    groups = np.array_split(np.arange(len(values))[:, None], math.ceil(len(values) / _TAILS_IN_CACHE))
+    with np.errstate(all="ignore"):
+        fits = [_fit(np, values[: lasts.max() + 1], lasts) for lasts in groups]
+    return _best(np, values, *(np.concatenate(part).ravel() for part in zip(*fits, strict=True)))
+
+
+def _fit(xp: ModuleType, values: Any, last: Any) -> tuple[Any, Any]:
+    """The exponent and the distance of the tail that ends at `last`, each along a last axis of length 1."""
+    places = xp.arange(len(values), dtype=values.dtype)
+    tail, count = places <= places[last], places[last] + 1
+    logs = xp.where(tail, 2 * xp.log1p((values - values[last]) / values[last]), 0)
+    total = logs.sum(-1, keepdims=True)
+    gaps = xp.where(tail, abs((places + 1) / count - xp.exp(-count / total * logs)), 0)
+    usable = (values[last] > _SMALLEST**0.5) & (total > 0)
+    return 1 + count / total, xp.where(usable, gaps.max(-1, keepdims=True), xp.inf)
+
+
+def _best(xp: ModuleType, values: Any, exponents: Any, distances: Any) -> PowerLaw:
+    # The longest tail wins a tie.
+    best = len(values) - 1 - xp.argmin(distances[::-1])
+    parts = xp.stack([exponents.ravel()[best], values[best], values[0], distances.ravel()[best]])
+    defined = ((values > _SMALLEST**0.5).sum() >= FEWEST_VALUES) & xp.isfinite(parts[-1]) & xp.isfinite(values).all()
+    return PowerLaw(*xp.where(defined, parts, xp.nan))
 
 
 @jax.jit

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxbounds._base import auto_sharded, device_error
 from jaxbounds.linalg._matrices import as_matrices, magnitude_bits, over_batch, rescale, schedule
@@ -84,13 +84,18 @@ def _checked_norm(w: jax.Array, estimate: jax.Array | None = None, *, proved: bo
     )
 
 
+def slack_of(dtype: DTypeLike) -> float:
+    """How far above the estimate of the squared norm the first trial lies."""
+    return 2.5e-4 if dtype == jnp.float32 else 1e-7
+
+
 def eigenvalue_ceiling(matrix: jax.Array, estimate: jax.Array) -> jax.Array:
     """A t for which t·I − G has a Cholesky factorization, close to the least such t whatever the estimate.
 
     The first trial is just above the estimate. If that is refused, bisection goes on up to G's trace, which needs no
     check.
     """
-    slack = 2.5e-4 if matrix.dtype == jnp.float32 else 1e-7
+    slack = slack_of(matrix.dtype)
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)
     Search = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -134,7 +139,7 @@ def worst_rounding(matrix: jax.Array, ceiling: jax.Array, *, depth: int) -> jax.
     return unit * (depth * trace + (side + 4) * factored + (2 * math.sqrt(side) + 16) * ceiling)
 
 
-def rounding_allowance(rows: int, columns: int, dtype: jnp.dtype) -> float:
+def rounding_allowance(rows: int, columns: int, dtype: DTypeLike) -> float:
     """The relative amount by which rounding may have left the checked t below ‖W‖₂².
 
     With sums of depth d and unit roundoff u, the n × n Gram matrix G is off by at most d·u·trace(G), and the

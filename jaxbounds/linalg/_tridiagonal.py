@@ -71,6 +71,15 @@ def hidden_weight(matrix: Tridiagonal, shift: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(total), 1 / total, 0)
 
 
+def host_hidden_weight(diagonals: list[float], couplings: list[float], shift: float) -> float:
+    """`hidden_weight` of Python floats."""
+    behind, value, total = 0.0, 1.0, 1.0
+    for diagonal, coupling in zip(diagonals, couplings, strict=True):
+        behind, value = coupling * value, ((shift - diagonal) * value - behind) / coupling if coupling else math.inf
+        total += value * value
+    return 1 / total if math.isfinite(total) else 0
+
+
 def _row(buffer: jax.Array, index: jax.Array) -> jax.Array:
     """`buffer[index]`, without the arithmetic for negative indices."""
     return lax.dynamic_index_in_dim(buffer, index, keepdims=False, allow_negative_indices=False)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -47,6 +48,11 @@ def operator_norm_upper(kernel: ArrayLike, geometry: ConvGeometry, *, proved: bo
     unseen = 2 * int(geometry.live_taps().sum()) * math.sqrt(entries) * float(jnp.finfo(kernel.dtype).tiny)
     bounding = functools.partial(_bounding, proved=proved)
     return _norms(kernel, geometry, bounding) + unseen * nonzero.astype(kernel.dtype)
+
+
+def host_conv_norm(kernel: np.ndarray, geometry: ConvGeometry, *, upper: bool = False, proved: bool = False) -> float:
+    """`operator_norm`, or `operator_norm_upper`, of one concrete kernel."""
+    return float(operator_norm_upper(kernel, geometry, proved=proved) if upper else operator_norm(kernel, geometry))
 
 
 @functools.partial(jax.jit, static_argnames="geometry")

@@ -1,0 +1,108 @@
+"""Norms and spectra of one concrete matrix, in NumPy, so that nothing is compiled.
+
+Each function takes float32 or float64, gives float64, and agrees with its compiled counterpart.
+"""
+
+import functools
+import math
+import operator
+
+import numpy as np
+
+from jaxbounds.linalg._lanczos import host_top_eigenvalue
+from jaxbounds.linalg._products import LONGEST_SUM
+from jaxbounds.linalg._spectral_norm_upper import rounding_allowance, slack_of
+
+# Up to this side, LAPACK finds all the eigenvalues sooner than a loop in Python finds one.
+_LARGEST_FOR_LAPACK = 96
+_MOST_ENTRIES_FOR_AN_SVD = 2**12
+
+
+def host_norm(w: np.ndarray, *, upper: bool = False, proved: bool = False) -> float:
+    """`spectral_norm`, or `spectral_norm_upper`.
+
+    The bound is checked in float64, so it always covers the worst case of rounding. By default it still carries the
+    compiled bound's allowance, so that the two agree; with `proved` it carries only what it needs.
+    """
+    entries, scale = host_rescale(w)
+    if not scale > 0:
+        return scale
+    if not upper:
+        return scale * math.sqrt(_top_square(entries))
+    info = np.finfo(w.dtype)
+    if proved:
+        allowance = rounding_allowance(*w.shape, np.float64) + 8 * float(info.eps)
+    else:
+        allowance = rounding_allowance(*w.shape, w.dtype)
+    square = _eigenvalue_ceiling(_gram(entries), w.dtype) * (1 + allowance)
+    return scale * math.sqrt(square) + 2 * math.sqrt(w.size) * float(info.tiny)
+
+
+def host_singular_values(w: np.ndarray) -> np.ndarray:
+    """`singular_values`."""
+    entries, scale = host_rescale(w)
+    if not scale > 0:
+        return np.full(min(w.shape), scale)
+    if w.dtype == np.float64 or w.size <= _MOST_ENTRIES_FOR_AN_SVD:
+        values = np.linalg.svdvals((entries if len(w) >= w.shape[1] else entries.T).astype(np.float64))
+    else:
+        # The root of float64's rounding is less than float32's, so this is both faster and closer than a float32 SVD.
+        values = np.sqrt(np.maximum(np.linalg.eigvalsh(_gram(entries))[::-1], 0))
+    with np.errstate(over="ignore"):
+        return scale * values
+
+
+def host_rescale(w: np.ndarray) -> tuple[np.ndarray, float]:
+    """`w` as `entries · scale`, where fourth powers of the entries stay in range.
+
+    The scale is a power of two, or 0 if `w` is zero or empty, or NaN if it is not finite.
+    """
+    largest = float(np.maximum(w.max(initial=0), -w.min(initial=0)))
+    if not 0 < largest < math.inf:
+        return w, 0.0 if largest == 0 else math.nan
+    exponent = math.frexp(largest)[1] - 1
+    # Most weights need no copy.
+    return (w, 1.0) if abs(exponent) <= 12 else (np.ldexp(w, -exponent), 2.0**exponent)
+
+
+def _gram(w: np.ndarray) -> np.ndarray:
+    """`gram` in float64, in the same pieces."""
+    wide = w if len(w) <= w.shape[1] else w.T
+    pieces = (wide[:, at : at + LONGEST_SUM].astype(np.float64) for at in range(0, wide.shape[1], LONGEST_SUM))
+    return functools.reduce(operator.iadd, (piece @ piece.T for piece in pieces))
+
+
+def _top_square(w: np.ndarray) -> float:
+    wide = w if len(w) <= w.shape[1] else w.T
+    short, long = wide.shape
+    if short <= _LARGEST_FOR_LAPACK or (short <= 1024 and long > 2 * LONGEST_SUM):
+        return _top_of_gram(_gram(w), w.dtype)
+    wide = wide if wide.flags.forc else wide.copy()
+    return host_top_eigenvalue(lambda x: wide @ (x @ wide), short, w.dtype)
+
+
+def _top_of_gram(matrix: np.ndarray, dtype: np.dtype) -> float:
+    if len(matrix) <= _LARGEST_FOR_LAPACK:
+        return float(np.linalg.eigvalsh(matrix)[-1])
+    return host_top_eigenvalue(matrix.astype(dtype, copy=False).dot, len(matrix), dtype)
+
+
+def _eigenvalue_ceiling(matrix: np.ndarray, dtype: np.dtype) -> float:
+    """`eigenvalue_ceiling`, with the slack of `dtype`."""
+    slack, high = slack_of(dtype), float(matrix.trace())
+    low = max(_top_of_gram(matrix, dtype), float(matrix.diagonal().max()))
+    trial = low * (1 + slack)
+    while high > low * (1 + 1.5 * slack):
+        low, high = (low, trial) if _has_factor(matrix, trial) else (trial, high)
+        trial = math.sqrt(low * high)
+    return high
+
+
+def _has_factor(matrix: np.ndarray, shift: float) -> bool:
+    shifted = -matrix
+    shifted.flat[:: len(matrix) + 1] += shift
+    try:
+        # LAPACK's layout is the transpose of ours.
+        return bool(np.linalg.cholesky(shifted.T)[-1, -1] > 0)
+    except np.linalg.LinAlgError:
+        return False
