@@ -1,7 +1,7 @@
 """What every package shares: results, statuses, logarithms, printing, option checks, chunks and trees."""
 
 from jaxbounds._base._accuracy import EXACT_ERROR, device_allowance, device_error, function_errors
-from jaxbounds._base._chunks import Chunks, even_size
+from jaxbounds._base._chunks import Chunks, Folded, chunks_of, even_size, fold, is_on_host, take_rows
 from jaxbounds._base._devices import (
     AXIS,
     SPLIT,
@@ -16,7 +16,19 @@ from jaxbounds._base._devices import (
 )
 from jaxbounds._base._errors import MissingGainsError, UnsupportedError
 from jaxbounds._base._filtered_jit import Skeleton, filtered_jit, split_arrays, usual_promotion
-from jaxbounds._base._host import any_in_jax, jit_in_jax, stop_gradient, xp
+from jaxbounds._base._host import (
+    any_in_jax,
+    as_numpy,
+    is_key,
+    is_traced,
+    jit_in_jax,
+    on_host_if_known,
+    rounded_up,
+    stop_gradient,
+    to_device,
+    to_host,
+    xp,
+)
 from jaxbounds._base._logspace import (
     as_float,
     finite_or_zero,

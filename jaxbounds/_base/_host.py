@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,5 +51,68 @@ def jit_in_jax(function: Function, *static_argnames: str) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return (compiled if any_in_jax(args) else quiet)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether a leaf is traced, or the call stands inside `jit`, which traces all that is done with known ones too."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in [*jax.tree.leaves(tree), jax.device_put(0)])
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    """The whole of a known array. On a CPU it is a view."""
+    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_host(tree: Any) -> Any:
+    """The tree with NumPy's arrays, and its floats in float64."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or is_key(leaf):
+            return leaf
+        array = as_numpy(leaf)
+        return array.astype(np.float64, copy=False) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+    return jax.tree.map(move, tree)
+
+
+def to_device(tree: Any, dtype: Any = np.float32) -> Any:
+    """The tree as a compiled program would give it: JAX's arrays, with floats of this type. It compiles nothing."""
+
+    def narrow(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        array = np.asarray(leaf)
+        return array.astype({"f": dtype, "i": np.int32}.get(array.dtype.kind, array.dtype), copy=False)
+
+    with np.errstate(over="ignore"):
+        return jax.device_put(jax.tree.map(narrow, tree))
+
+
+def rounded_up(number: Any, dtype: Any) -> Any:
+    """The least number of this type that is not below a float64."""
+    with np.errstate(over="ignore"):
+        nearest = np.asarray(number).astype(dtype)
+        return np.where(nearest < number, np.nextafter(nearest, np.inf), nearest)
+
+
+def on_host_if_known(function: Function) -> Function:
+    """For light work that is written with `xp`: known JAX arrays go to the host and back, so that nothing compiles."""
+
+    @functools.wraps(function)
+    @np.errstate(all="ignore")
+    def call(*args: Any) -> Any:
+        arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
+        if not arrays or is_traced(arrays):
+            return function(*args)
+        is_double = any(array.dtype == np.float64 for array in arrays)
+        return to_device(function(*to_host(args)), np.float64 if is_double else np.float32)
 
     return call  # type: ignore[return-value]
