@@ -1,14 +1,18 @@
-"""Records what a release promises: its public surface, and a small file in each format that it writes.
+"""Records what a release promises: what its user docs show, their programs, and a small file in each format.
 
-Run it with the released commit's package on the path, and commit the folder that it fills:
+Run it with the released commit's checkout on the path, and commit the folder that it fills:
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/record.py tests/released/COMMIT
+
+Only the latest release's docs are a promise, so the earlier folders lose their `docs` and keep their stored files.
 """
 
 import dataclasses
 import enum
 import inspect
 import json
+import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +21,10 @@ import numpy as np
 import typer.main
 
 import jaxbounds as jb
+
+ROOT = Path(jb.__file__).parents[1]
+# The pages whose blocks run in order, as one script. The others show fragments.
+PROGRAMS = ["README.md", "docs/walkthroughs/*.md", "docs/certificates.md", "docs/extending.md"]
 
 X = np.tile(np.float32([[1, 0], [0, 1], [0, -1], [0.6, 0.8]]), (5, 1))
 Y = np.ones(20, int)
@@ -62,16 +70,22 @@ def _of_class(name, kind):
     return {name: _parameters(kind) if built_by_users else [], **found}
 
 
-def names(module=jb, prefix="jb"):
-    found = {}
+def exports(module=jb, prefix="jb"):
     for name in module.__all__:
-        thing, path = getattr(module, name), f"{prefix}.{name}"
+        thing = getattr(module, name)
+        yield f"{prefix}.{name}", thing
         if inspect.ismodule(thing):
-            found |= names(thing, path)
-        elif inspect.isclass(thing):
-            found |= _of_class(path, thing)
-        else:
-            found[path] = _parameters(thing) if inspect.isfunction(thing) else []
+            yield from exports(thing, f"{prefix}.{name}")
+
+
+def names():
+    """All that the API reference shows."""
+    found = {}
+    for name, thing in exports():
+        if inspect.isclass(thing):
+            found |= _of_class(name, thing)
+        elif not inspect.ismodule(thing):
+            found[name] = _parameters(thing) if inspect.isfunction(thing) else []
     return found
 
 
@@ -100,14 +114,37 @@ def columns_and_terms():
     return {name: terms(name) for name in table}
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def shown_columns_and_terms():
+    """A term is promised only if a page, a notebook or a docstring names it."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    text = "".join(page.read_text("utf-8") for page in pages)
+    text += "".join(thing.__doc__ or "" for _, thing in exports())
+    shown = set(re.findall(r"""(?<=[`"'])\w+(?=[`"'\\])""", text))
+    return {column: [term for term in terms if term in shown] for column, terms in columns_and_terms().items()}
+
+
+def program(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+def record_docs(folder):
     folder.mkdir()
-    parts = {"names": names(), "commands": commands(), "columns": columns_and_terms()}
+    parts = {"names": names(), "commands": commands(), "columns": shown_columns_and_terms()}
     for part, entries in parts.items():
         lines = (f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in entries.items())
         (folder / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    # As text, which no formatter rewrites.
+    for page in (page for pattern in PROGRAMS for page in ROOT.glob(pattern)):
+        (folder / f"{page.stem}.txt").write_text(program(page), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    record_docs(folder / "docs")
     sweep(folder / "table.csv")
     sweep(folder / "table.json")
     (folder / "table.json.resume").unlink()
     (folder / "network.jbz").write_bytes(jb.compression.encode(jb.trace(model, PARAMS, X), PARAMS, step=0.5))
+    for earlier in set(folder.parent.glob("*/docs")) - {folder / "docs"}:
+        shutil.rmtree(earlier)
