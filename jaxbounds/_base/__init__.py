@@ -32,6 +32,7 @@ from jaxbounds._base._host import (
 from jaxbounds._base._logspace import (
     as_float,
     finite_or_zero,
+    floating,
     log_add,
     log_norm,
     log_sum,

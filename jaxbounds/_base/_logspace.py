@@ -1,21 +1,29 @@
 """Norms and sums in logs, which neither overflow nor give NaN gradients at zero."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxbounds._base._accuracy import device_allowance
+from jaxbounds._base._host import xp
 
 Axes = int | tuple[int, ...] | None
 
 
 def as_float(x: ArrayLike) -> jax.Array:
     """`x` in float32, or in float64 if it is that already."""
-    x = jnp.asarray(x)
-    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    return floating(jnp.asarray(x))
+
+
+def floating(x: Any) -> Any:
+    """`as_float`, but what is on the host stays there."""
+    x = xp.asarray(x) if not isinstance(x, jax.Array) else x
+    return x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
 
 
 def finite_or_zero(logs: jax.Array) -> jax.Array:

@@ -29,6 +29,7 @@ def rounded(weight: Value, dtype: Any) -> Value:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@functools.partial(jax.jit, static_argnums=1)
 def round_to(x: jax.Array, dtype: Any) -> jax.Array:
     """A cast to `dtype` and back. XLA may drop such a pair of casts, but never this arithmetic."""
     narrow, wide = jnp.finfo(dtype), jnp.finfo(x.dtype)

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbounds._base import as_float
+from jaxbounds._base import as_float, floating, stop_gradient, xp
 from jaxbounds.network import Bias, Diagonal, Reshape, Scale, Shape, Shift, Step, SumPool, Value, constant, derive
 from jaxbounds.tracing._builder import Builder, Draft, Flow
 from jaxbounds.tracing._constants import array_of, is_fixed, is_float, number_of, varying_shape
@@ -39,7 +38,7 @@ def adjustments_of(step: Step) -> list[Adjustment] | None:
     if name in ("add", "add_any"):
         return [Adjustment("plus", other)]
     if name == "sub" and inputs[0].on_input:
-        return [Adjustment("plus", derive("neg", jnp.negative, other.shape, other))]
+        return [Adjustment("plus", derive("neg", xp.negative, other.shape, other))]
     if name == "sub":
         return [Adjustment("times", _MINUS_ONE), Adjustment("plus", other)]
     if name == "select_n" and len(inputs) == 3 and not inputs[0].on_input:
@@ -90,7 +89,7 @@ def _bias(builder: Builder, flow: Flow, operand: Value) -> Flow:
     shape = _varying(operand, flow)
 
     def unrepeated(array: jnp.ndarray) -> jnp.ndarray:
-        return as_float(array)[tuple(slice(size) for size in shape[: array.ndim])].reshape(shape)
+        return floating(array)[tuple(slice(size) for size in shape[: array.ndim])].reshape(shape)
 
     return builder.add(Bias("", derive("unrepeated", unrepeated, shape, operand)), [flow], flow.shape)
 
@@ -127,25 +126,25 @@ def _fold(flow: Flow, adjustment: Adjustment) -> bool:
         return False
 
     def per_channel(array: jnp.ndarray) -> jnp.ndarray:
-        vector = as_float(array)[tuple(slice(size) for size in shape[: array.ndim])].ravel()
+        vector = floating(array)[tuple(slice(size) for size in shape[: array.ndim])].ravel()
         if vector.size == 1 or np.array_equal(entry_of, np.arange(vector.size)):
-            return jnp.broadcast_to(vector, (outputs,))
+            return xp.broadcast_to(vector, (outputs,))
         return vector[entry_of]
 
     vector = derive("per_channel", per_channel, (outputs,), operand)
     if kind == "plus":
-        draft.bias = vector if draft.bias is None else derive("add", jnp.add, (outputs,), draft.bias, vector)
+        draft.bias = vector if draft.bias is None else derive("add", xp.add, (outputs,), draft.bias, vector)
         return True
-    name, function = ("mul", jnp.multiply) if kind == "times" else ("div", jnp.divide)
+    name, function = ("mul", xp.multiply) if kind == "times" else ("div", xp.divide)
 
     def scaled(array: jnp.ndarray, by: jnp.ndarray) -> jnp.ndarray:
-        return function(array, jnp.broadcast_to(by, array.shape))
+        return function(array, xp.broadcast_to(by, array.shape))
 
     def scaled_kernel(kernel: jnp.ndarray, by: jnp.ndarray) -> jnp.ndarray:
         """NaN if the whole kernel underflows: its norm would be 0, though a factor elsewhere may make up for it."""
-        sizes = lax.stop_gradient(jnp.abs(kernel).reshape(-1, outputs).max(0))
-        faint = jnp.abs(function(sizes, lax.stop_gradient(by))).max() < _FAINTEST * float(jnp.finfo(kernel.dtype).tiny)
-        return scaled(kernel, by * jnp.where(faint & ((sizes != 0) & (by != 0)).any(), jnp.nan, 1))
+        sizes = stop_gradient(xp.abs(kernel).reshape(-1, outputs).max(0))
+        faint = xp.abs(function(sizes, stop_gradient(by))).max() < _FAINTEST * float(jnp.finfo(kernel.dtype).tiny)
+        return scaled(kernel, by * xp.where(faint & ((sizes != 0) & (by != 0)).any(), xp.nan, 1))
 
     draft.kernel = derive(name, scaled_kernel, draft.kernel.shape, draft.kernel, vector)
     draft.bias = draft.bias and derive(name, scaled, draft.bias.shape, draft.bias, vector)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxbounds._base import any_in_jax
 from jaxbounds.network import Step, Value, constant, steps_behind
 from jaxbounds.tracing._casts import is_narrow, rounded, widened
 from jaxbounds.tracing._constants import MOVES, is_root
@@ -96,6 +97,29 @@ def _runner(equation: Any) -> Callable[..., Sequence[Any]]:
     return _Primitive(primitive, tuple(options.items()), tuple(dtypes))
 
 
+def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+
+
+def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+# What usually lies between a leaf and its layer. Known weights pass through these with no compilation.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": lambda x, y, out_dtype=None: np.multiply(x, y, dtype=out_dtype),
+    "rsqrt": lambda x, **_: 1 / np.sqrt(x),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class _Primitive:
     """Unlike a closure, it equals another that computes the same, which is how repeated blocks are found."""
@@ -106,6 +130,9 @@ class _Primitive:
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         cast = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(arrays, self.dtypes, strict=True)]
+        if (on_host := _IN_NUMPY.get(self.primitive.name)) and not any_in_jax(cast):
+            with np.errstate(all="ignore"):
+                return [np.asarray(on_host(*cast, **dict(self.options)))]
         result = self.primitive.bind(*cast, **dict(self.options))
         return result if self.primitive.multiple_results else [result]
 

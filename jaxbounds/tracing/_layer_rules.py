@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import as_float
+from jaxbounds._base import floating
 from jaxbounds.linalg import ConvGeometry
 from jaxbounds.network import Conv, Dense, Embedding, Opaque, Step, Value, derive
 from jaxbounds.tracing._builder import Builder, Draft, Flow
@@ -15,7 +15,7 @@ from jaxbounds.tracing._constants import is_float
 
 
 def _kernel(weight: Value, order: Sequence[int], shape: Sequence[int]) -> Value:
-    return derive("transpose", lambda w: as_float(w).transpose(tuple(order)).reshape(tuple(shape)), shape, weight)
+    return derive("transpose", lambda w: floating(w).transpose(tuple(order)).reshape(tuple(shape)), shape, weight)
 
 
 def _without(rank: int, *groups: Sequence[int]) -> list[int]:
