@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ def users_code(doing: str, advice: str = "") -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        ours = str(Path(__file__).parent), "<"
+        ours = f"{Path(__file__).parents[1]}{os.sep}", "<"
         own = [frame for frame in frames if not frame.filename.startswith(ours) and "-packages" not in frame.filename]
         where = f" ({own[0].filename}, line {own[0].lineno})" if own and "importlib" not in own[0].filename else ""
         raise ValueError(f"{doing} failed{where}: {type(error).__name__}: {error}{advice}") from error

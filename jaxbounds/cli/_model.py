@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,29 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbounds._base import Params, listed, named_leaves, usual_promotion
+from jaxbounds._base import Params, listed, named_leaves
 from jaxbounds.checkpoints import model_leaves, nested, read_leaves, shaped_like, subtree_leaves
 from jaxbounds.cli._code import import_source, users_code
 from jaxbounds.network import Net
-from jaxbounds.tracing import trace
+from jaxbounds.tracing import adapt, is_module, parameters_of, trace
 
-_LIBRARIES = ("flax.linen", "flax.nnx", "equinox")
 _USUAL_NAMES = ("model", "make_model", "create_model", "build_model", "get_model", "apply", "forward", "predict")
-_INFERENCE = {
-    "train": False,
-    "training": False,
-    "is_training": False,
-    "deterministic": True,
-    "use_running_average": True,
-}
 
 
-def _library(model: Any) -> str | None:
-    """Which library a module, or a class of modules, belongs to."""
-    kind = model if isinstance(model, type) else type(model)
-    return next(
-        (name for name in _LIBRARIES if name in sys.modules and issubclass(kind, sys.modules[name].Module)), None
-    )
+def _is_built(model: Any) -> bool:
+    return is_module(model) and not isinstance(model, type)
 
 
 def _pick(module: ModuleType, source: str, name: str) -> Any:
@@ -42,7 +29,7 @@ def _pick(module: ModuleType, source: str, name: str) -> Any:
         key: value
         for key, value in vars(module).items()
         if not key.startswith("_") and callable(value)
-        if getattr(value, "__module__", None) == module.__name__ or (_library(value) and not isinstance(value, type))
+        if getattr(value, "__module__", None) == module.__name__ or _is_built(value)
     }
     if name:
         try:
@@ -50,31 +37,24 @@ def _pick(module: ModuleType, source: str, name: str) -> Any:
         except AttributeError:
             raise ValueError(f"{source} has no '{name}'; it defines {listed(own, 10) or 'no model'}") from None
     usual = [key for key in _USUAL_NAMES if key in own][:1]
-    instances = [key for key, value in own.items() if _library(value) and not isinstance(value, type)]
-    names = usual or instances or [key for key, value in own.items() if _library(value)] or list(own)
+    instances = [key for key, value in own.items() if _is_built(value)]
+    names = usual or instances or [key for key, value in own.items() if is_module(value)] or list(own)
     if len(names) != 1:
         raise ValueError(f"say which object is the model, as {source}:NAME; it defines {listed(names, 10) or 'none'}")
     return own[names[0]]
 
 
-def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return {}
-
-
 def _building_parameters(model: Any) -> dict[str, inspect.Parameter]:
-    found = _parameters(model.__init__ if isinstance(model, type) else model)  # type: ignore[misc]
+    found = parameters_of(model.__init__ if isinstance(model, type) else model)  # type: ignore[misc]
     return dict(list(found.items())[isinstance(model, type) :])
 
 
 def _is_factory(model: Any) -> bool:
     if isinstance(model, type):
         return True
-    parameters = _parameters(model).values()
+    parameters = parameters_of(model).values()
     required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD and p.name != "rngs"]
-    return callable(model) and not _library(model) and sum(p.kind is not p.KEYWORD_ONLY for p in required) < 2
+    return callable(model) and not is_module(model) and sum(p.kind is not p.KEYWORD_ONLY for p in required) < 2
 
 
 def named_object(name: str) -> Any:
@@ -87,7 +67,7 @@ def named_object(name: str) -> Any:
 
 def accepted_options(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's hyperparameters that the model's class or factory names."""
-    parameters = {} if _library(model) and not isinstance(model, type) else _building_parameters(model)
+    parameters = {} if _is_built(model) else _building_parameters(model)
     required = {name for name, p in parameters.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD}
     builds = _is_factory(model) or required <= {*settings, "rngs"}
     return {name: value for name, value in settings.items() if builds and name in parameters and name != "name"}
@@ -100,7 +80,7 @@ def load_model(name: str, model_kwargs: Mapping[str, Any], model: Any = None) ->
         raise ValueError(f"{name} is a {type(model).__name__}, not a module, a class, a factory or a function")
     if not (model_kwargs or _is_factory(model)):
         return model
-    if _library(model) and not isinstance(model, type):
+    if _is_built(model):
         raise ValueError(f"{name} is already built, so it cannot take --model-kwargs; name its class")
     # Linen hashes a module's fields.
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in model_kwargs.items()}
@@ -122,37 +102,6 @@ def _with_lists(tree: Any) -> Any:
     return {key: _with_lists(child) for key, child in tree.items()}
 
 
-def _initial_shapes(model: Any, x: Any, options: Mapping[str, Any]) -> Params:
-    """As `trace` does, it gives several inputs as one argument, or else as one each."""
-    init = functools.partial(model.init, jax.random.key(0), **options)
-    try:
-        return jax.eval_shape(init, x)
-    except Exception:
-        if not isinstance(x, dict | tuple):
-            raise
-    return jax.eval_shape(init, **x) if isinstance(x, dict) else jax.eval_shape(init, *x)
-
-
-def _module_trees(model: Any, x: Any, options: Mapping[str, Any]) -> list[Params]:
-    """The trees that a module's checkpoints may hold, the fullest first."""
-    match _library(model):
-        case "flax.linen":
-            advice = "\nDoes the data fit the model? Give any arguments that it needs as --call-kwargs."
-            with (
-                users_code(f"running the model on inputs of shape {jax.tree.map(np.shape, x)}", advice),
-                usual_promotion(),
-            ):
-                return [_initial_shapes(model, x, options)]
-        case "flax.nnx":
-            from flax import nnx
-
-            model.eval()
-            return [nnx.state(model, nnx.Not(nnx.RngState)), nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))]
-        case "equinox":
-            return [model]
-    return []
-
-
 def _function_trees(leaves: Mapping[str, np.ndarray]) -> list[Params]:
     """What a function's first argument may be, going by a checkpoint."""
     tree = nested(model_leaves(leaves))
@@ -168,9 +117,10 @@ def trace_model(
     model: Any, paths: Sequence[Path], x: Any, call_kwargs: Mapping[str, Any], subtree: str | None = None
 ) -> tuple[Net, Params]:
     """The net, and the tree of the first checkpoint that fits the model."""
-    accepted = _parameters(model.__call__ if _library(model) else model)
-    options = {**{name: value for name, value in _INFERENCE.items() if name in accepted}, **call_kwargs}
-    module_trees = _module_trees(model, x, options)
+    adapter = adapt(model, call_kwargs).in_mode(training=False)
+    advice = "\nDoes the data fit the model? Give any arguments that it needs as --call-kwargs."
+    with users_code(f"running the model on inputs of shape {jax.tree.map(np.shape, x)}", advice):
+        module_trees = adapter.trees(x)
     unreadable, unfit, tried = [], [], set()
     # Only a trial tells whether a function also needs the statistics that lie beside a subtree.
     needs: list[Any] = [named_leaves(module_trees[0])] if module_trees else [(), ("params/w", "batch_stats/w")]
@@ -184,7 +134,7 @@ def trace_model(
         for tree in () if structure in tried else module_trees or _function_trees(leaves):
             try:
                 params = shaped_like(leaves, tree)
-                return trace(model, params, x, call_kwargs=options), params
+                return trace(adapter.model, params, x, call_kwargs=adapter.options), params
             except ValueError as error:
                 unfit.append(f"{path}: {error}")
         tried.add(structure)

@@ -42,7 +42,7 @@ class Model:
     """A model as a function of named arrays and a batch.
 
     Attributes:
-      function: Of the leaves, the state, and the positional and keyword arguments that hold the batch.
+      function: Of the leaves and the state by name, and of the positional and keyword arguments that hold the batch.
       leaves: The arrays that vary between checkpoints.
       state: The arrays that a module holds besides, which stay as they are.
       labels: What the model itself calls a leaf, where that is not its path.
@@ -71,14 +71,12 @@ class Model:
     def program(self, arguments: Mapping[str, Value], inputs: Inputs, size: int, *, spread: bool) -> Program:
         """With `spread`, the members of a tuple or a dict of inputs are arguments of their own."""
         batch = tuple(Value((size, *kind.shape), kind.dtype, on_input=True) for kind in inputs.kinds.values())
-        state = self._state_values
+        names, state = [*arguments, *self.state], self._state_values
 
         def flat(*arrays: jax.Array) -> list[Any]:
-            remaining = iter(arrays)
-            leaves, held = ({name: next(remaining) for name in names} for names in (arguments, self.state))
-            x = inputs.tree(list(remaining))
-            args, kwargs = ((x,), {}) if not spread else ((), x) if isinstance(x, Mapping) else (x, {})
-            return [_logits_in(self.function(leaves, held, *args, **kwargs))]
+            x = inputs.tree(list(arrays[len(names) :]))
+            args, named = spread_arguments(x) if spread else ((x,), {})
+            return [_logits_in(self.function(dict(zip(names, arrays, strict=False)), *args, **named))]
 
         values = [*arguments.values(), *state, *batch]
         try:
@@ -93,6 +91,11 @@ class Model:
             lambda leaves, x: run(*leaves, *(value.constant for value in state), *x),
             coarsest_precision(jaxpr),
         )
+
+
+def spread_arguments(x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The members of a dict of inputs as keyword arguments, and those of a tuple as positional ones."""
+    return ((), dict(x)) if isinstance(x, Mapping) else (tuple(x), {})
 
 
 def _stepwise(jaxpr: Any, values: Sequence[Value]) -> Callable[..., jax.Array]:

@@ -70,7 +70,7 @@ def trace(
     """
     declared = [declared_form(function, slope) for function, slope in (activations or {}).items()]
     slopes = [function_digest(f, [np.zeros(1, np.float32)], float(slope)) for f, slope in (activations or {}).items()]
-    adapted, errors = adapt(model, params, call_kwargs or {}), {}
+    adapted, errors = adapt(model, call_kwargs).flat(params), {}
     for way, batch, spread in _ways_to_pass(x):
         try:
             with without_mesh():
