@@ -13,7 +13,8 @@ from _timing import best_times, hardware, print_table
 
 import jaxbounds as jb
 from jaxbounds import training
-from jaxbounds.training._descent import Descent
+from jaxbounds.tracing import compiled_for
+from jaxbounds.training._epochs import Epochs
 from jaxbounds.training._loop import _as_stateful
 from jaxbounds.training._trainable import as_trainable
 
@@ -23,17 +24,18 @@ X, Y = jax.device_put((RANDOM.random((1280, 784), np.float32), RANDOM.integers(1
 
 
 def train_stepper(optimizer, penalty, steps):
-    """Runs the compiled step that `train` runs. A call of `train` itself would time its compilation too."""
+    """Runs the compiled step that `train` runs. A call of `train` itself would time its tracing too."""
     optimizer, penalty = optax.with_extra_args_support(optimizer), _as_stateful(penalty)
-    descent = Descent(as_trainable(MODEL, None, None), optimizer, training.cross_entropy, penalty, None, len(X), 128)
-    start = jax.jit(descent.start)(0, X)
-    order, advance = descent.shuffle(start.key, 0), jax.jit(descent.step)
+    epochs = Epochs(as_trainable(MODEL, None, None), optimizer, training.cross_entropy, penalty, None, len(X), 128)
+    start = jax.jit(epochs.start)(0, X)
+    order = epochs.shuffle(start.key, 0)
+    advance = compiled_for(epochs.step, start, order, 0, X, Y)
 
     def run():
         state = start
         for step in range(steps):
             state, _ = advance(state, order, step, X, Y)
-        return state.weights
+        return state.state.weights
 
     jax.block_until_ready(advance(start, order, 0, X, Y))
     return run

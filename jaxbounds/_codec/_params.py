@@ -71,4 +71,4 @@ def reference_arrays(net: Net, reference: Params | None) -> Sequence[np.ndarray 
 
 
 def as_tree(net: Net, arrays: Sequence[np.ndarray]) -> Params:
-    return net._graph.layout.tree(dict(zip(coded_paths(net), arrays, strict=True)))
+    return net._graph.layout.tree(dict(zip(coded_paths(net), jax.device_put(arrays), strict=True)))

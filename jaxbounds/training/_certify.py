@@ -1,7 +1,8 @@
 """From an ordinary model to trained weights and a certificate, in one call."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxbounds import bounds
-from jaxbounds._base import Bound, Params, checked_number, progress_bar, usual_promotion, whole_number
+from jaxbounds._base import Bound, Params, checked_number, progress_bar, whole_number
 from jaxbounds._codec import coded_paths, decode, nearest_step_index, step_of
 from jaxbounds.bounds import checked_choices
 from jaxbounds.compression import encode
@@ -18,7 +19,8 @@ from jaxbounds.curvature import Trainable
 from jaxbounds.margins import checked_examples
 from jaxbounds.network import Net, input_tree
 from jaxbounds.tracing import trace
-from jaxbounds.training._losses import bounded_loss, counted_labels
+from jaxbounds.training._descent import Descent, descend
+from jaxbounds.training._losses import bounded_loss, counted_labels, random_batches
 from jaxbounds.training._quantization import FIRST_FIXED, quantization_aware
 from jaxbounds.training._trainable import for_inference
 
@@ -114,8 +116,9 @@ def certify(
     candidates = int(candidates) * 2 ** len(base)
     if varied := [path for path in net._graph.statistics if (arrays[path] != base[path]).any()]:
         raise ValueError(f"'{varied[0]}' holds trained batch statistics; start from a model with its initial ones")
+    batches = random_batches(x, labels, counted, _BATCH, seed)
     with progress_bar("Steps", steps, shown=progress) as advance:
-        integers, sizes = _descend(start, base, x, labels, counted, steps, bit_cost / len(counted), seed, advance)
+        integers, sizes = _train_integers(start, base, batches, steps, bit_cost / len(counted), seed, advance)
 
     # A leaf of zeros takes the step of the one before it, which is the cheapest to send.
     step, chosen = 1.0, {}
@@ -139,16 +142,14 @@ def _default_steps(net: Net, examples: int) -> int:
     return int(max(_FEWEST_STEPS, min(_WORK / (work * _BATCH), _MOST_STEPS, _MOST_EPOCHS * examples / _BATCH)))
 
 
-def _descend(
+def _train_integers(
     start: Trainable,
     base: Mapping[str, jax.Array],
-    x: Any,
-    labels: np.ndarray,
-    counted: np.ndarray,
+    batches: Iterator[tuple[Any, Any]],
     steps: int,
     price: float,
     seed: int,
-    advance: Any,
+    advance: Callable[[int], None],
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     """The whole numbers of each trainable leaf, and its step. Steps are learned until the numbers begin to be fixed."""
     offsets = {path: leaf - base[path] for path, leaf in start.moving.items()}
@@ -156,44 +157,31 @@ def _descend(
         path: jnp.log(jnp.sqrt(jnp.mean(a**2)) if a.any() else jnp.float32(_FIRST_STEP)) for path, a in offsets.items()
     }
     units = {path: offset / jnp.exp(logs[path]) for path, offset in offsets.items()}
+    free_steps = int(FIRST_FIXED * steps)
 
     def rate(count: jax.Array) -> jax.Array:
         done = count.astype(jnp.float32)
         decay = jnp.interp(done / steps, jnp.array([0, 0.4, 0.65, 0.95, 1]), jnp.array([1, 1, 0.4, 0.2, 0.05]))
         return _RATE * jnp.minimum(1, done / 50) * decay
 
-    rounding = quantization_aware(optax.adam(rate, b2=0.99), 1.0, steps=steps, bit_cost=price, seed=seed)
-    of_steps = optax.scale_by_adam(b2=0.99)
+    def objective(weights: Any, _: None, x: Any, y: jax.Array) -> Any:
+        units, logs = weights
+        moving = {path: base[path] + jnp.exp(logs[path]) * unit for path, unit in units.items()}
+        loss = bounded_loss(start.net, start.outputs(moving, x), y)
+        return loss, (loss, None)
 
-    def loss(units: Any, logs: Any, x: Any, y: jax.Array) -> jax.Array:
-        weights = {path: base[path] + jnp.exp(logs[path]) * unit for path, unit in units.items()}
-        return bounded_loss(start.net, start.outputs(weights, x), y)
-
-    @jax.jit
-    def update(state: Any, step_rate: jax.Array, x: Any, y: jax.Array) -> Any:
-        units, logs, first, second = state
-        slopes = jax.grad(loss, (0, 1))(units, logs, x, y)
-        with usual_promotion():
-            (moves, first), (growths, second) = (
-                rounding.update(slopes[0], first, units),
-                of_steps.update(slopes[1], second),
-            )
-        logs = jax.tree.map(lambda log, growth: log - step_rate * growth, logs, growths)
-        return optax.apply_updates(units, moves), logs, first, second
-
-    state, rng, last_free = (
-        (units, logs, rounding.init(units), of_steps.init(logs)),
-        np.random.default_rng(seed),
-        int(FIRST_FIXED * steps),
-    )
-    for number in range(steps):
-        if number == last_free:
-            sizes = {path: step_of(nearest_step_index(math.exp(log))) for path, log in state[1].items()}
-            state = state[0], {path: jnp.float32(math.log(size)) for path, size in sizes.items()}, *state[2:]
-        rows = counted[rng.integers(len(counted), size=_BATCH)]
-        state = update(state, np.float32(_STEP_RATE * max(0, 1 - number / max(1, last_free))), x[rows], labels[rows])
-        advance(1)
-    integers = {path: np.rint(unit) for path, unit in state[0].items()}
+    step_rates = jnp.asarray(_STEP_RATE * np.maximum(0, 1 - np.arange(steps) / max(1, free_steps)), jnp.float32)
+    optimizers = {
+        "units": quantization_aware(optax.adam(rate, b2=0.99), 1.0, steps=steps, bit_cost=price, seed=seed),
+        "logs": optax.adam(lambda count: step_rates[count], b2=0.99),
+    }
+    descent = Descent(objective, optax.partition(optimizers, ("units", "logs")))
+    state = descend(descent.step, descent.start((units, logs)), islice(batches, free_steps), lambda *_: advance(1))
+    units, logs = state.weights
+    sizes = {path: step_of(nearest_step_index(math.exp(log))) for path, log in logs.items()}
+    state = state._replace(weights=(units, {path: jnp.float32(math.log(size)) for path, size in sizes.items()}))
+    state = descend(descent.step, state, islice(batches, steps - free_steps), lambda *_: advance(1))
+    integers = {path: np.rint(unit) for path, unit in state.weights[0].items()}
     if not all(np.isfinite(each).all() for each in integers.values()):
         raise ValueError("training diverged. Scale the inputs to a size of about 1, as by dividing pixels by 255.")
     return integers, sizes

@@ -1,7 +1,7 @@
-"""The training loop."""
+"""`train`: its checks, its checkpoints and its result."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxbounds._base import whole_number
 from jaxbounds.network import input_tree
-from jaxbounds.training._descent import Descent, State
+from jaxbounds.tracing import compiled_for
+from jaxbounds.training._descent import descend
+from jaxbounds.training._epochs import Epochs, Progress
 from jaxbounds.training._losses import check_labels, cross_entropy
-from jaxbounds.training._optimizers import result
 from jaxbounds.training._penalties import StatefulPenalty
 from jaxbounds.training._saving import checked_folder, save
 from jaxbounds.training._trainable import Model, Tree, as_trainable
@@ -70,6 +71,8 @@ def train(
     Dropout and batch norm run in training mode: NNX modules are switched to it, and an argument of the model named
     `train`, `training`, `is_training`, `deterministic` or `use_running_average` is set to suit.
 
+    A call that computes the same as a recent one compiles nothing, whatever its seed and its data's values.
+
     Args:
         model: A linen module; or an NNX module, which starts from its own weights and is left unchanged; or a function
             from `nnx.Rngs` to an NNX module, which gives each seed its own initial weights.
@@ -101,63 +104,76 @@ def train(
         >>> run.checkpoint_steps, bool(run.losses[-1] < run.losses[0])
         (array([ 0, 10, 20]), True)
     """
-    y, seeds, wanted = jnp.asarray(y), np.asarray(seed), set(map(int, checkpoint_steps))
+    y, seeds, wanted = _on_device(y), np.asarray(seed), set(map(int, checkpoint_steps))
     x = _as_inputs(x, y)
     steps = whole_number("steps", steps, 0)
     _check_options(x, y, steps, seeds, wanted)
     batch_size = len(y) if batch_size is None else min(len(y), whole_number("batch_size", batch_size, 1))
     folder = None if checkpoint_folder is None else checked_folder(checkpoint_folder, seeds)
-    if folder is not None:
-        wanted.add(0)
-    penalty = _as_stateful(penalty)
     trainable = as_trainable(model, initial, call_kwargs)
-    descent = Descent(trainable, optimizer, loss, penalty, target_loss, len(y), batch_size)
-
-    def compiled(function: Callable, in_axes: tuple[int | None, ...]) -> Callable:
-        return jax.jit(jax.vmap(function, in_axes) if seeds.ndim else function)
-
-    def tree_of(state: State) -> Tree:
-        return trainable.merge(result(state.weights, state.optimizer_state), state.statistics)
-
-    kept: dict[int, Tree] = {}
-
-    def keep(step: int, state: State) -> None:
-        if folder is not None and step not in kept:
-            save(folder, seeds, step, tree_of(state))
-        kept[step] = tree_of(state) if folder is None else None
-
+    epochs = Epochs(trainable, optimizer, loss, _as_stateful(penalty), target_loss, len(y), batch_size)
     if loss is cross_entropy:
         logits, _ = jax.eval_shape(
-            lambda key, x: trainable.apply(*trainable.init(key, x), key, x), jax.random.key(0), x
+            lambda x: trainable.apply(*trainable.init(jax.random.key(0), x), jax.random.key(0), x), x
         )
         check_labels(np.asarray(y), logits.shape)
 
-    shuffle, advance = compiled(descent.shuffle, (0, None)), compiled(descent.step, (0, 0, None, None, None))
-    state = compiled(descent.start, (0, None))(seeds, x)
-    start, order, losses = tree_of(state), None, []
-    # Not lax.scan: on a CPU, convolutions train an order of magnitude more slowly inside it.
-    for step in range(steps):
-        if step in wanted:
-            keep(step, state)
-        if descent.batch_size < len(y) and step % descent.batches == 0:
-            order = shuffle(state.key, step // descent.batches)
-        state, batch_loss = advance(state, order, step, x, y)
-        if target_loss is not None and (step + 1) % descent.batches == 0 and np.all(np.asarray(state.stopped)):
-            break
+    def for_each_seed(function: Callable, in_axes: tuple[int | None, ...]) -> Callable:
+        return jax.vmap(function, in_axes) if seeds.ndim else function
+
+    def batches(key: jax.Array) -> Iterator[tuple[Any, ...]]:
+        order = shuffle = None
+        if batch_size < len(y):
+            shuffle = compiled_for(for_each_seed(epochs.shuffle, (0, None)), key, 0, seldom_run=True)
+        for step in range(steps):
+            if shuffle is not None and step % epochs.batches == 0:
+                order = shuffle(key, step // epochs.batches)
+            yield order, step, x, y
+
+    kept: dict[int, Tree] = {}
+    losses: list[jax.Array] = []
+
+    def keep(now: Progress) -> None:
+        if folder is not None and len(losses) not in kept:
+            save(folder, seeds, len(losses), epochs.tree(now))
+        kept[len(losses)] = epochs.tree(now) if folder is None else None
+
+    def after_step(now: Progress, batch_loss: jax.Array) -> bool:
+        if target_loss is not None and (len(losses) + 1) % epochs.batches == 0 and np.all(np.asarray(now.stopped)):
+            return True
         losses.append(batch_loss)
         if on_step is not None:
-            on_step(step + 1)
-    keep(len(losses), state)
+            on_step(len(losses))
+        if len(losses) in wanted:
+            keep(now)
+        return False
 
-    stack = jax.jit(lambda trees: jax.tree.map(lambda *leaves: jnp.stack(leaves, axis=seeds.ndim), *trees))
+    now = compiled_for(for_each_seed(epochs.start, (0, None)), seeds, x, seldom_run=True)(seeds, x)
+    start = epochs.tree(now)
+    if 0 in wanted or folder is not None:
+        keep(now)
+    now = descend(for_each_seed(epochs.step, (0, 0, None, None, None)), now, batches(now.key), after_step)
+    keep(now)
     return Run(
-        params=tree_of(state),
+        params=epochs.tree(now),
         initial=start,
         losses=np.asarray(jax.device_get(losses)).reshape(-1, *seeds.shape).T,
-        steps=np.asarray(state.steps),
-        checkpoints=stack(list(kept.values())) if folder is None else None,
+        steps=np.asarray(now.steps),
+        checkpoints=jax.tree.map(lambda *leaves: _stack(leaves, seeds.ndim), *kept.values()),
         checkpoint_steps=np.array(list(kept)),
     )
+
+
+def _on_device(array: Any) -> jax.Array:
+    """Unlike `jnp.asarray`, this compiles nothing."""
+    return array if isinstance(array, jax.Array) else jax.device_put(np.asarray(array))
+
+
+def _stack(leaves: Sequence[jax.Array], axis: int) -> jax.Array:
+    """On the host, which compiles nothing, unless the leaves are random keys or are spread over devices."""
+    if jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key) or len(leaves[-1].devices()) > 1:
+        return jnp.stack(leaves, axis)
+    return jax.device_put(np.stack(leaves, axis), leaves[-1].sharding if leaves[-1].committed else None)
 
 
 def _as_stateful(penalty: Callable[[Tree], jax.Array] | StatefulPenalty | None) -> StatefulPenalty:
@@ -171,8 +187,8 @@ def _as_stateful(penalty: Callable[[Tree], jax.Array] | StatefulPenalty | None) 
 def _as_inputs(x: Tree, y: jax.Array) -> Tree:
     """A list, or a tuple with a member for each label, holds the rows of one array."""
     if isinstance(x, Mapping) or (isinstance(x, tuple) and y.shape[:1] != (len(x),)):
-        return jax.tree.map(jnp.asarray, input_tree(x))
-    return jnp.asarray(x)
+        return jax.tree.map(_on_device, input_tree(x))
+    return _on_device(x)
 
 
 def _check_options(x: Tree, y: jax.Array, steps: int, seeds: np.ndarray, checkpoint_steps: set[int]) -> None:

@@ -1,5 +1,6 @@
-"""The default training loss."""
+"""The training losses, and the labels that they read."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -72,3 +73,11 @@ def counted_labels(net: Net, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     if (labels == INVALID).any() or not counted.size:
         raise ValueError("a label is not one of the network's classes, or no position of any sequence counts")
     return labels, counted
+
+
+def random_batches(x: Any, labels: np.ndarray, counted: np.ndarray, size: int, seed: int) -> Iterator[tuple[Any, Any]]:
+    """Batches without end, drawn with replacement from the examples that count."""
+    rng = np.random.default_rng(seed)
+    while True:
+        rows = counted[rng.integers(len(counted), size=size)]
+        yield x[rows], labels[rows]

@@ -1,19 +1,20 @@
 """Training a Gaussian over the weights, for the PAC-Bayes bound."""
 
 import math
+from itertools import islice
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxbounds._base import Params, checked_number, progress_bar, usual_promotion, whole_number
+from jaxbounds._base import Params, checked_number, progress_bar, whole_number
 from jaxbounds.curvature import Trainable
 from jaxbounds.margins import checked_examples, error_of
 from jaxbounds.network import Net
-from jaxbounds.training._losses import bounded_loss, counted_labels
+from jaxbounds.training._descent import Descent, descend
+from jaxbounds.training._losses import bounded_loss, counted_labels, random_batches
 
 _SLOW_AVERAGE, _WARMING = 0.99, 0.2
 # Of the learning rate: for the offsets, the deviations' logarithms and each leaf's size.
@@ -66,7 +67,6 @@ def train_posterior(
     rate = optax.cosine_decay_schedule(checked_number("learning_rate", learning_rate, "(0, inf)"), steps, 0.02)
     x, (labels, counted) = checked_examples(net, x), counted_labels(net, x, y)
     start, n = Trainable(net, net._graph.layout.match(reference, "reference")), len(counted)
-    adam = optax.scale_by_adam(b2=0.99)
 
     def gaussian(state: Any) -> tuple[Any, Any]:
         """Each leaf has a size of its own, which moves offsets and deviations together and so leaves the KL alone."""
@@ -74,36 +74,26 @@ def train_posterior(
         offsets = jax.tree.map(lambda unit, size: unit * jnp.exp(size), units, sizes)
         return offsets, jax.tree.map(lambda log, size: jnp.exp(log + size), logs, sizes)
 
-    def objective(state: Any, key: jax.Array, x: Any, y: jax.Array, error: jax.Array, warmth: jax.Array) -> Any:
+    def objective(state: Any, carried: Any, x: Any, y: jax.Array) -> Any:
+        number, error = carried
+        key, done = jax.random.fold_in(jax.random.key(seed), number), number.astype(start.weights.dtype) + 1
         kl = jnp.stack(jax.tree.leaves(jax.tree.map(_divergence, *state[:2]))).sum() / n
         offsets, scales = (ravel_pytree(part)[0] for part in gaussian(state))
         noisy = start.weights + offsets + scales * jax.random.normal(key, scales.shape, scales.dtype)
         logits = start.outputs(start.unravel(noisy), x)
         wrong = jax.vmap(lambda one, label: error_of(net, one, label))(logits, y).mean()
-        return bounded_loss(net, logits, y) + warmth * jax.lax.stop_gradient(_price(error, kl)) * kl, wrong
+        loss, warmth = bounded_loss(net, logits, y), jnp.minimum(1, done / (_WARMING * steps))
+        carried = number + 1, error + (wrong - error) * jnp.maximum(1 - _SLOW_AVERAGE, 1 / done)
+        return loss + warmth * jax.lax.stop_gradient(_price(error, kl)) * kl, (loss, carried)
 
-    @jax.jit
-    def step(carry: Any, number: jax.Array, x: Any, y: jax.Array) -> Any:
-        (state, moments, error), done = carry, number.astype(start.weights.dtype) + 1
-        key, warmth = jax.random.fold_in(jax.random.key(seed), number), jnp.minimum(1, done / (_WARMING * steps))
-        gradients, wrong = jax.grad(objective, has_aux=True)(state, key, x, y, error, warmth)
-        with usual_promotion():
-            moves, moments = adam.update(gradients, moments)
-            state = tuple(
-                jax.tree.map(lambda old, move, share=share: old - share * rate(number) * move, part, own)
-                for part, own, share in zip(state, moves, _RATE_SHARES, strict=True)
-            )
-        return state, moments, error + (wrong - error) * jnp.maximum(1 - _SLOW_AVERAGE, 1 / done)
-
+    adams = {share: optax.adam(lambda count, share=share: share * rate(count), b2=0.99) for share in _RATE_SHARES}
+    descent = Descent(objective, optax.partition(adams, _RATE_SHARES))
     zeros = jax.tree.map(jnp.zeros_like, start.moving)
-    state = zeros, zeros, jax.tree.map(_first_log_size, start.moving)
-    carry, rng = (state, adam.init(state), jnp.float32(0.5)), np.random.default_rng(seed)
+    first = descent.start((zeros, zeros, jax.tree.map(_first_log_size, start.moving)), (jnp.int32(0), jnp.float32(0.5)))
+    batches = islice(random_batches(x, labels, counted, batch_size, seed), steps)
     with progress_bar("Steps", steps, shown=progress) as advance:
-        for number in range(steps):
-            rows = counted[rng.integers(n, size=batch_size)]
-            carry = step(carry, np.int32(number), x[rows], labels[rows])
-            advance(1)
-    (offsets, scales), layout = gaussian(carry[0]), net._graph.layout
+        last = descend(descent.step, first, batches, lambda *_: advance(1))
+    (offsets, scales), layout = gaussian(last.weights), net._graph.layout
     mean = dict(zip(layout.used, start.leaves_with(jax.tree.map(jnp.add, start.moving, offsets)).arrays, strict=True))
     return {"mean": layout.tree(mean), "scale": layout.tree(jax.tree.map(jnp.zeros_like, mean) | scales)}
 
