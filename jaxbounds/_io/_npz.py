@@ -11,7 +11,7 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._io._guards import require_within
+from jaxbounds._io._files import require_within
 
 _DEFLATE_MAX_RATIO = 1040
 # Real arrays shrink by far less than this, but a small file of zeros is harmless.

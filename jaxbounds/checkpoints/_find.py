@@ -14,6 +14,7 @@ from jaxbounds.checkpoints._orbax import has_commit_file, is_orbax, is_unfinishe
 from jaxbounds.checkpoints._shards import SHARD, joined_shards
 from jaxbounds.checkpoints._steps import SUFFIXES, VAGUE_SUFFIXES, in_order, run_and_step
 
+_NONE = "found no Orbax, Flax msgpack, safetensors or npz checkpoint"
 _TEMPORARY = re.compile(r"^\.|~$|orbax-checkpoint-tmp|[._-]tmp$|\.(tmp|temp|part|partial|crdownload)(\.|$)")
 
 
@@ -57,7 +58,7 @@ def find(folder_or_pattern: str | os.PathLike[str]) -> list[Path]:
             paths = {path for match in matches for path in _visit(match, is_named=is_named)}
             found = _finished({path for path in paths if paths.isdisjoint(path.parents)})
     if not found:
-        raise ValueError(f"found no Orbax, Flax msgpack, safetensors or npz checkpoint in '{given}'{_why_none(given)}")
+        raise ValueError(f"{_NONE} in '{given}'{_why_none(given)}")
     return found
 
 
@@ -114,10 +115,7 @@ def find_all(arguments: Sequence[str]) -> list[Path]:
         return find(arguments[0])
     paths = {path for item in arguments for path in (_visit(Path(item)) if os.path.exists(item) else find(item))}
     if not (found := _finished(paths)):
-        raise ValueError(
-            f"found no Orbax, Flax msgpack, safetensors or npz checkpoint among {listed(arguments)}"
-            + _why_none(as_path(arguments[0]))
-        )
+        raise ValueError(f"{_NONE} among {listed(arguments)}{_why_none(as_path(arguments[0]))}")
     return found
 
 

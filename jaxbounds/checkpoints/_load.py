@@ -1,19 +1,20 @@
-"""`load`: one checkpoint as a tree."""
+"""One checkpoint as a tree, or an array at a time."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbounds._base import Params, is_weight, named_leaves, path_name, replace_leaves
-from jaxbounds._io import MAX_BYTES
+from jaxbounds._io import MAX_BYTES, reading
 from jaxbounds.checkpoints._find import last_step
 from jaxbounds.checkpoints._keys import Key, split_name
 from jaxbounds.checkpoints._match import locate
-from jaxbounds.checkpoints._read import read_leaves, typed
+from jaxbounds.checkpoints._read import Tensor, read_leaves, typed
 from jaxbounds.checkpoints._state import model_leaves
+from jaxbounds.checkpoints._steps import natural_order
 from jaxbounds.checkpoints._subtree import subtree_leaves
 
 
@@ -48,7 +49,21 @@ def load(
       {'w': array([1., 2.])}
     """
     path = last_step(path)
-    leaves = read_leaves(path, max_bytes)
+    return _model_in(path, read_leaves(path, max_bytes), like, subtree)
+
+
+def stream_leaves(path: Any, subtree: str | None, max_bytes: int) -> Iterator[tuple[str, np.ndarray]]:
+    """The leaves of `load`, in the order of their names. Only safetensors on a disk are really read one by one."""
+    leaves = named_leaves(_model_in(path, read_leaves(path, max_bytes, lazy=True), None, subtree))
+    for name in sorted(leaves, key=natural_order):
+        leaf = leaves.pop(name)
+        if isinstance(leaf, Tensor):
+            with reading(leaf.file):
+                leaf = leaf.read(max_bytes)
+        yield name, leaf
+
+
+def _model_in(path: Any, leaves: Mapping[str, Any], like: Params, subtree: str | None) -> Params:
     try:
         leaves = subtree_leaves(leaves, subtree, wanted=named_leaves(like))
         return nested(model_leaves(leaves)) if like is None else shaped_like(leaves, like)
@@ -56,7 +71,7 @@ def load(
         raise ValueError(f"{path}: {error}") from error
 
 
-def _is_random_key(leaf: Any) -> bool:
+def is_random_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -67,11 +82,11 @@ def shaped_like(leaves: Mapping[str, np.ndarray], like: Params) -> Params:
     required = {
         name: leaf.shape
         for name, leaf in ours.items()
-        if hasattr(leaf, "shape") and not _is_random_key(leaf) and "rngs" not in split_name(name)
+        if hasattr(leaf, "shape") and not is_random_key(leaf) and "rngs" not in split_name(name)
     }
     found = locate(leaves, required, [name for name in ours if name not in required])
     for name, array in found.items():
-        if _is_random_key(ours[name]):
+        if is_random_key(ours[name]):
             kind = jax.random.key_impl(ours[name]) if isinstance(ours[name], jax.Array) else None
             found[name] = jax.random.wrap_key_data(array, impl=kind)
         elif not hasattr(ours[name], "shape") and not array.shape:

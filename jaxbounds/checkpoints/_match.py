@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxbounds._base import differences, listed
 from jaxbounds.checkpoints._keys import Key, below, by_key, joined, split_name
-from jaxbounds.checkpoints._replicas import unreplicated
 from jaxbounds.checkpoints._state import WRAPPER, may_be_copy, may_be_weight, without_training_state
 
 
@@ -25,7 +24,7 @@ def locate(
         found = {name: name for name in leaves}
     else:
         found = _search(leaves, required, names)
-    ours = unreplicated({name: leaves[theirs] for name, theirs in found.items()}, required)
+    ours = _unreplicated({name: leaves[theirs] for name, theirs in found.items()}, required)
     for name, shape in required.items():
         if np.shape(ours[name]) != tuple(shape):
             raise ValueError(
@@ -33,6 +32,24 @@ def locate(
                 f"{np.shape(ours[name])}, where the model has {tuple(shape)}"
             )
     return dict(ours)
+
+
+def _unreplicated(leaves: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
+    """One copy of the leaves, if each that is in `shapes` has the same further axis in front, as after `pmap`."""
+    held = [(np.shape(leaves[name]), tuple(shape)) for name, shape in shapes.items()]
+    axes = {ours[:1] for ours, _ in held}
+    if len(axes) != 1 or axes & {(), (0,)} or any(ours[1:] != shape for ours, shape in held):
+        return leaves
+    (axis,) = axes
+    for name in shapes:
+        copies = np.asarray(leaves[name])
+        if any(copy.tobytes() != copies[0].tobytes() for copy in copies[1:]):
+            raise ValueError(
+                f"the checkpoint does not match the model: each leaf has a further leading axis of {axis[0]}, as "
+                f"jax.pmap or a stack of models leaves it, and the copies of '{name}' differ. Load it without `like`, "
+                "and take one with jax.tree.map(lambda leaf: leaf[0], tree), or average the batch statistics"
+            )
+    return {name: leaf[0, ...] if np.shape(leaf)[:1] == axis else leaf for name, leaf in leaves.items()}
 
 
 def _search(leaves: Mapping[str, Any], required: Collection[str], names: Collection[str]) -> dict[str, str]:

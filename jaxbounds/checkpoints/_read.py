@@ -1,7 +1,9 @@
 """The arrays of a checkpoint by path, whatever its format."""
 
+import dataclasses
+import json
+import math
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +33,30 @@ _SAFETENSORS_TYPES = {
 _FLAX_ARRAY_CODES = (1, 3)
 
 
-def read_leaves(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> dict[str, np.ndarray]:
-    """Every array and number in a checkpoint. A file that cannot be used raises `ValueError`."""
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """An array that is still in its safetensors file."""
+
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def read(self, max_bytes: int) -> np.ndarray:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        require_within(size, max_bytes)
+        return np.fromfile(self.file, np.uint8, size, offset=self.offset).view(self.dtype).reshape(self.shape)
+
+
+def read_leaves(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, *, lazy: bool = False) -> dict[str, Any]:
+    """Every array and number in a checkpoint. A file that cannot be used raises `ValueError`.
+
+    With `lazy`, each array of a safetensors file on a disk is a `Tensor`, and takes no memory.
+    """
     path = as_path(path)
     with reading(path):
         if path.is_dir():
@@ -41,18 +65,18 @@ def read_leaves(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> dic
                 raise ValueError(
                     f"it holds several checkpoints; name one of {listed([str(path), *map(str, others)], 3)}"
                 )
-        leaves: dict[str, np.ndarray] = {}
+        leaves: dict[str, Any] = {}
         for part in parts(path):
             with on_disk(part, max_bytes) as local:
-                tree = read_orbax(local, max_bytes) if local.is_dir() else _read_file(local, max_bytes)
+                tree = _read_tree(local, max_bytes, lazy and local is part)
             for keys, leaf in jax.tree.leaves_with_path(tree):
-                array = np.asarray(leaf)
+                array = leaf if isinstance(leaf, Tensor) else np.asarray(leaf)
                 if array.dtype in (bool, UNTYPED_BYTE) or jnp.issubdtype(array.dtype, jnp.number):
                     name = path_name(keys)
                     if name in leaves:
                         raise ValueError(f"two of its arrays have the path '{name}'")
                     leaves[name] = array
-            require_within(sum(leaf.nbytes for leaf in leaves.values()), max_bytes)
+            require_within(sum(leaf.nbytes for leaf in leaves.values() if isinstance(leaf, np.ndarray)), max_bytes)
         if not leaves:
             raise ValueError("it holds no arrays")
         promised = weight_map(path) if path.name.endswith(INDEX_SUFFIX) else {}
@@ -73,41 +97,45 @@ def typed(name: str, array: Any, dtype: Any) -> Any:
     return array.view(dtype)
 
 
-def _read_file(path: Path, max_bytes: int) -> Any:
-    size = path.stat().st_size
+def _read_tree(path: Path, max_bytes: int, lazy: bool) -> Any:
+    if path.is_dir():
+        return read_orbax(path, max_bytes)
+    size, kind = path.stat().st_size, file_format(path)
     if not size:
         raise ValueError("it is empty")
+    if lazy and kind == "safetensors":
+        return _tensors(path, size)
     require_within(size, max_bytes)
     if advice := foreign_format(path):
         raise ValueError(advice)
-    match file_format(path):
+    match kind:
         case "npz":
             return read_npz(path, max_bytes)
         case "safetensors":
-            return _read_safetensors(path, size)
+            return {name: tensor.read(max_bytes) for name, tensor in _tensors(path, size).items()}
         case "msgpack":
             return _read_msgpack(path)
     raise ValueError("it is not an Orbax, Flax msgpack, safetensors or npz checkpoint")
 
 
-def _read_safetensors(path: Path, size: int) -> dict[str, np.ndarray]:
+def _tensors(path: Path, size: int) -> dict[str, Tensor]:
     import safetensors
 
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
-    if header_size > size - 8:
-        raise ValueError(f"its header claims {header_size:,} bytes, but the file holds {size:,}")
-    # The library's own NumPy loader has no bfloat16 in all its releases.
-    return {
-        name: np.frombuffer(tensor["data"], safetensors_type(name, tensor)).reshape(tensor["shape"])
-        for name, tensor in safetensors.deserialize(path.read_bytes())
-    }
-
-
-def safetensors_type(name: str, tensor: Mapping[str, Any]) -> Any:
-    if tensor["dtype"] not in _SAFETENSORS_TYPES:
-        raise ValueError(f"'{name}' has the type {tensor['dtype']}, which is not supported")
-    return _SAFETENSORS_TYPES[tensor["dtype"]]
+        if header_size > size - 8:
+            raise ValueError(f"its header claims {header_size:,} bytes, but the file holds {size:,}")
+        # The library checks the header against the file. Its readers lack some types, so the bytes are read here.
+        with safetensors.safe_open(path, "numpy"):
+            header = json.loads(file.read(header_size))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _SAFETENSORS_TYPES:
+            raise ValueError(f"'{name}' has the type {entry['dtype']}, which is not supported")
+        offset = 8 + header_size + entry["data_offsets"][0]
+        tensors[name] = Tensor(path, offset, tuple(entry["shape"]), np.dtype(_SAFETENSORS_TYPES[entry["dtype"]]))
+    return tensors
 
 
 def _read_msgpack(path: Path) -> Any:

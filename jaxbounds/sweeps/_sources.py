@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxbounds._base import SHARED_VARIABLES, is_sharded, named_leaves, on_auto_axes, shares_variables
-from jaxbounds.checkpoints import find, locate, read_leaves, run_and_step, subtree_leaves, typed
+from jaxbounds.checkpoints import find, is_random_key, locate, read_leaves, run_and_step, subtree_leaves, typed
 from jaxbounds.network import IDENTITY, Net, check_net
 from jaxbounds.tracing import traced_dtype
 
@@ -42,6 +42,15 @@ def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    return first == second if _is_path(first) and _is_path(second) else first is second
+
+
+def _is_array(leaf: Any) -> bool:
+    """Of numbers, which NNX's random keys are not."""
+    return hasattr(leaf, "dtype") and not is_random_key(leaf)
+
+
 def _extra_axes(net: Net, tree: Any) -> int | None:
     """0 if this is one parameter tree of the net, 1 if it is a stack of them, and otherwise None."""
     layout = net._graph.layout
@@ -62,7 +71,7 @@ def list_entries(net: Net | None, checkpoints: Any) -> list[Entry]:
         return _file_entries(checkpoints)
     extra_axes = None if net is None else _extra_axes(net, checkpoints)
     if extra_axes == 1:
-        stacks = {name: leaf for name, leaf in _numeric(named_leaves(checkpoints)).items() if np.ndim(leaf)}
+        stacks = {name: leaf for name, leaf in named_leaves(checkpoints).items() if _is_array(leaf) and np.ndim(leaf)}
         leaves = {
             name: on_auto_axes(leaf) if is_sharded(leaf, 1) else np.asarray(leaf) for name, leaf in stacks.items()
         }
@@ -90,12 +99,6 @@ def list_entries(net: Net | None, checkpoints: Any) -> list[Entry]:
     return entries
 
 
-def _numeric(leaves: Mapping[str, Any]) -> dict[str, Any]:
-    """The leaves that are numbers, which NNX's random keys are not."""
-    dtypes = {name: getattr(leaf, "dtype", np.float32) for name, leaf in leaves.items()}
-    return {name: leaf for name, leaf in leaves.items() if not jax.dtypes.issubdtype(dtypes[name], jax.dtypes.prng_key)}
-
-
 class Reader:
     """Reads entries as arrays of fixed types, in the order of `kinds`: the net's leaves, then any spare ones."""
 
@@ -113,29 +116,25 @@ class Reader:
         """`entries` are all those of the table, and `first` is the first of this net."""
         layout = self._layout = net._graph.layout
         self._subtree = subtree
-        self._saved_types = {name: getattr(leaf, "dtype", None) for name, leaf in named_leaves(layout.template).items()}
-        self.kinds = dict(layout.used)
-        if spare:
-            others = _numeric(named_leaves(layout.template))
-            self.kinds |= {name: others[name] for name in layout.unused if hasattr(others.get(name), "dtype")}
+        template = named_leaves(layout.template)
+        self._saved_types = {name: getattr(leaf, "dtype", None) for name, leaf in template.items()}
+        spares = {name: template[name] for name in layout.unused if spare and _is_array(template.get(name))}
         self.kinds = {
-            name: jax.ShapeDtypeStruct(kind.shape, traced_dtype(kind, widen=True)) for name, kind in self.kinds.items()
+            name: jax.ShapeDtypeStruct(kind.shape, traced_dtype(kind, widen=True))
+            for name, kind in {**layout.used, **spares}.items()
         }
         self.identity = isinstance(reference, str) and reference == IDENTITY
         self._hashed = hashed
         # Checkpoints that are spread over devices stay there, and go through one at a time.
         self.keeps_sharding = any(is_sharded(leaf) for entry in entries for leaf in jax.tree.leaves(entry.source))
-        self._reference_of = None if reference is None or self.identity else _chooser(net, entries, reference)
         self._last_reference: tuple[Any, list[np.ndarray]] | None = None
-        if self._is_only_reference(reference, first):
-            # One reference for all: a fault in it is no single checkpoint's, so it stops the sweep.
-            self._reference(first)
-
-    def _is_only_reference(self, reference: Any, entry: Entry) -> bool:
-        try:
-            return self._reference_of is not None and self._reference_of(entry) is reference
-        except ValueError:
-            return False
+        self._reference_of = None
+        if reference is not None and not self.identity:
+            chooser = _chooser(net, entries, reference)
+            self._reference_of = chooser or (lambda _: reference)
+            if chooser is None:
+                # One reference for all: a fault in it is no single checkpoint's, so it stops the sweep.
+                self._reference(first)
 
     @property
     def has_reference(self) -> bool:
@@ -164,9 +163,7 @@ class Reader:
             if shares_variables(source, entry.source, self._layout.module()):
                 raise ValueError(SHARED_VARIABLES)
             last = self._last_reference
-            if last is None or not (
-                last[0] is source or (_is_path(source) and _is_path(last[0]) and last[0] == source)
-            ):
+            if last is None or not _is_same(last[0], source):
                 last = self._last_reference = source, self._arrays(source, is_reference=True)
         except (OSError, ValueError) as error:
             raise ValueError(f"reference: {error}") from error
@@ -183,8 +180,8 @@ class Reader:
         return Loaded(arrays, reference, hasher.hexdigest())
 
 
-def _chooser(net: Net, entries: Sequence[Entry], reference: Any) -> Callable[[Entry], Any]:
-    """From an entry to the source of its reference."""
+def _chooser(net: Net, entries: Sequence[Entry], reference: Any) -> Callable[[Entry], Any] | None:
+    """From an entry to the source of its reference. None if `reference` is itself the source for all."""
     if isinstance(reference, str) and reference == INITIAL:
         initial = {entry.run: entry.source for entry in entries if entry.step == 0}
         if not initial:
@@ -194,7 +191,7 @@ def _chooser(net: Net, entries: Sequence[Entry], reference: Any) -> Callable[[En
             )
         return lambda entry: looked_up(initial, entry, "has no checkpoint of step 0")
     if _is_path(reference) or _extra_axes(net, reference) == 0:
-        return lambda _: reference
+        return None
     if callable(reference):
         return lambda entry: reference(entry.name)
     if isinstance(reference, Mapping) and set(map(str, reference)) & {key for e in entries for key in _keys(e)}:
@@ -205,7 +202,7 @@ def _chooser(net: Net, entries: Sequence[Entry], reference: Any) -> Callable[[En
         if len(sources) != len(entries):
             raise ValueError(f"reference is no tree of this net, nor one for each of the {len(entries)} checkpoints")
         return dict(zip(entries, sources, strict=True)).__getitem__
-    return lambda _: reference
+    return None
 
 
 def by_net(nets: Any, entries: Sequence[Entry]) -> dict[Net, list[int]]:

@@ -107,6 +107,5 @@ def _key(origin: Origin, weights_key: str) -> str:
 
 
 def _saved_as(origin: Origin) -> dict[str, str]:
-    return {name: name for name in (*FIXED_COLUMNS[FIXED_COLUMNS.index("status") :], *LOSS_COLUMNS)} | dict(
-        origin.identities
-    )
+    fixed = (*FIXED_COLUMNS[FIXED_COLUMNS.index("status") :], *LOSS_COLUMNS)
+    return {name: name for name in fixed} | dict(origin.identities)

@@ -1,4 +1,4 @@
-"""Paths on this machine and in buckets."""
+"""What every reader of files shares: paths here and in buckets, a limit on size, and one kind of error."""
 
 import contextlib
 import os
@@ -8,10 +8,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxbounds._io._guards import require_within
-
+MAX_BYTES = 16 * 2**30
 # pathlib turns the two slashes into one.
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://?(.*)", re.DOTALL)
+
+
+def require_within(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ValueError(
+            f"it takes {size:,} bytes, past the limit of {max_bytes:,} (the option max_bytes, or --max-gib)"
+        )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns any failure into a `ValueError` that names the file: on damaged input, parsers raise every type."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        # TensorStore appends its whole configuration.
+        cause = cause.partition(" [source locations")[0].partition(" [tensorstore_spec")[0].strip()[:500]
+        raise ValueError(f"cannot read {path}: {cause or type(error).__name__}") from error
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -37,7 +55,7 @@ def on_disk(path: Path, max_bytes: int) -> Iterator[Path]:
     if isinstance(path, Path):
         yield path
         return
-    files = list(_files(path))
+    files = _files(path)
     require_within(sum(file.stat().length for file in files), max_bytes)
     with tempfile.TemporaryDirectory() as folder:
         for file in files:
