@@ -3,8 +3,7 @@
 from jaxbounds.plot._factors import layer_factors, layer_shares
 from jaxbounds.plot._margins import margin_distributions
 from jaxbounds.plot._spectra import power_law_fit, singular_value_decay, spectral_density
-from jaxbounds.plot._tables import column, ranking
-from jaxbounds.plot._truncation import truncation_curve
+from jaxbounds.plot._tables import column, ranking, truncation_curve
 
 __all__ = [
     "column",

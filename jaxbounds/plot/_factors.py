@@ -7,9 +7,15 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxbounds._base import Bound, Measure, whole_number
-from jaxbounds.plot._axes import add_legend, axes_or_new
-from jaxbounds.plot._scale import logarithm, on_log_scale, with_omissions
-from jaxbounds.plot._text import AS_WRITTEN, name_ticks
+from jaxbounds.plot._axes import (
+    AS_WRITTEN,
+    add_legend,
+    axes_or_new,
+    logarithm,
+    name_ticks,
+    on_log_scale,
+    with_omissions,
+)
 
 
 def layer_factors(result: Measure | Bound, *, terms: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
@@ -37,13 +43,8 @@ def layer_factors(result: Measure | Bound, *, terms: Sequence[str] | None = None
     if not isinstance(result, Measure | Bound) or np.ndim(result.value):
         raise ValueError("result must be one checkpoint's Measure or Bound; pick one from a sweep with jax.tree.map.")
     per_layer = [name for name, term in result.terms.items() if np.shape(term) == (len(result.layer_names),)]
-    names = (
-        [name for name in per_layer if name != "share"]
-        if terms is None
-        else [terms]
-        if isinstance(terms, str)
-        else list(terms)
-    )
+    names = [name for name in per_layer if name != "share"] if terms is None else terms
+    names = [names] if isinstance(names, str) else list(names)
     if not names or not set(names) <= set(per_layer):
         raise ValueError(f"The per-layer terms of {result.claim.name} are: {', '.join(per_layer) or 'none'}.")
 

@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from jaxbounds.linalg import fit_power_law
-from jaxbounds.plot._axes import add_legend, axes_or_new
-from jaxbounds.plot._scale import logarithm, on_log_scale, with_omissions
-from jaxbounds.plot._text import printable
+from jaxbounds.linalg import host_power_law
+from jaxbounds.plot._axes import add_legend, axes_or_new, logarithm, on_log_scale, printable, with_omissions
 
 _MAX_LEGEND = 8
 
@@ -80,11 +79,11 @@ def power_law_fit(values: ArrayLike, *, ax: Axes | None = None) -> Axes:
         'α = 3.0'
     """
     values = np.asarray(values, np.float64)
-    if values.ndim != 1 or not values.size or np.isnan((fit := fit_power_law(values.astype(np.float32))).exponent):
+    if values.ndim != 1 or np.isnan((fit := host_power_law(values)).exponent):
         raise ValueError("values must be one layer's singular values: ten or more above 0.0032, and not all equal.")
     eigenvalues = np.sort(values[values > 0])[::-1] ** 2
     exponent, ends = float(fit.exponent), np.array([fit.smallest, fit.largest], np.float64) ** 2
-    count = np.sum(values.astype(np.float32) >= np.asarray(fit.smallest))
+    count = np.sum(values >= fit.smallest)
     ax = axes_or_new(ax)
     lines = ax.loglog(eigenvalues, np.arange(1, eigenvalues.size + 1), ".", markersize=4, label="eigenvalues")
     label = f"α = {exponent:.2f}, fitted to the largest {count}"
@@ -111,9 +110,10 @@ def spectral_density(densities: Any, *, ax: Axes | None = None) -> Axes:
         raise ValueError("densities must hold results of curvature.spectral_density, each of one checkpoint.")
     ax, lines, floor = axes_or_new(ax), [], np.inf
     for label, density in named.items():
-        lines += ax.semilogy(density.check().grid, density.value, linewidth=1, label=printable(label))
+        density = jax.device_get(density.check())
+        lines += ax.semilogy(density.grid, density.value, linewidth=1, label=printable(label))
         # A tenth of the height of the largest eigenvalue's own bump.
-        weights = np.take_along_axis(np.asarray(density.weights), np.argmax(density.eigenvalues, 1)[:, None], 1)
+        weights = np.take_along_axis(density.weights, np.argmax(density.eigenvalues, 1)[:, None], 1)
         floor = min(floor, max(weights.sum() / float(density.terms["width"]) / 25, float(density.value.max()) * 1e-12))
     ax.set(xlabel="eigenvalue", ylabel="density", ylim=(floor, 3 * max(line.get_ydata().max() for line in lines)))  # type: ignore[union-attr]
     if isinstance(densities, Mapping):

@@ -1,19 +1,19 @@
-"""Plots of the tables that `evaluate` and `rank_measures` return."""
+"""Plots of the tables that `evaluate`, `rank_measures` and `truncation_curve` return."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxbounds.plot._axes import add_legend, axes_or_new
-from jaxbounds.plot._scale import logarithm, on_log_scale
-from jaxbounds.plot._text import AS_WRITTEN, name_ticks, printable
+from jaxbounds.plot._axes import AS_WRITTEN, add_legend, axes_or_new, logarithm, name_ticks, on_log_scale, printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # Matplotlib has this many colours, so a longer legend could not be read.
 _MAX_LEGEND = 10
+_LABELS = {"share": "share of parameters kept, in the layers that are cut", "parameters": "parameters kept"}
 _STATISTICS = {
     "tau": "Kendall's τ with the gap",
     "granulated_tau": "granulated τ with the gap",
@@ -56,7 +56,7 @@ def column(
         array([3., 5.])
     """
     by = "run" if by is None and against == "step" and "run" in table else by
-    x, y = numbers_in(table, against), numbers_in(table, name)
+    x, y = _numbers(table, against), _numbers(table, name)
     groups = np.array([printable(cell) for cell in _column(table, by)] if by is not None else [""] * len(table))
     shown = np.isfinite(x) & np.isfinite(y) & ((y > 0) | (not log))
     if not shown.any():
@@ -103,7 +103,7 @@ def ranking(scores: "pd.DataFrame", *, statistic: str = "tau", ax: Axes | None =
     """
     is_error = statistic == "worst_sign_error"
     ends = ("",) * 3 if statistic == "cmi" else ("", "_low", "_high")
-    value, low, high = (numbers_in(scores, f"{statistic}{end}") for end in ends)
+    value, low, high = (_numbers(scores, f"{statistic}{end}") for end in ends)
     order = np.argsort(value if is_error else -value, kind="stable")
     if ax is None:
         ax = axes_or_new(None)
@@ -119,13 +119,56 @@ def ranking(scores: "pd.DataFrame", *, statistic: str = "tau", ax: Axes | None =
     return ax
 
 
+def truncation_curve(
+    curves: "Mapping[str, pd.DataFrame] | pd.DataFrame",
+    name: str = "loss",
+    *,
+    against: str = "share",
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw how the loss grows as a network is cut to lower rank.
+
+    Args:
+        curves: The result of `jb.truncation_curve`, or a mapping from each curve's label to one.
+        name: "loss" or "error".
+        against: "share", "parameters" or "rank".
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from matplotlib.figure import Figure
+        >>> from jaxbounds import plot
+        >>> curve = pd.DataFrame({"share": [1.0, 0.5], "loss": [2.0, 3.0]})
+        >>> plot.truncation_curve({"plain": curve}, ax=Figure().subplots()).lines[0].get_ydata()
+        array([3., 2.])
+    """
+    named = curves if isinstance(curves, Mapping) else {"": curves}
+    points = {label: (_numbers(curve, against), _numbers(curve, name)) for label, curve in named.items()}
+    ax = axes_or_new(ax)
+    lines = [
+        ax.plot(x[x.argsort()], y[x.argsort()], marker="o", label=printable(label))[0]
+        for label, (x, y) in points.items()
+    ]
+    if against == "rank":
+        ax.set_xscale("symlog", base=2, linthresh=1)
+        ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_xlabel(_LABELS.get(against, printable(against)), **AS_WRITTEN)
+    ax.set_ylabel(printable(name), **AS_WRITTEN)
+    if isinstance(curves, Mapping):
+        add_legend(ax, lines)
+    return ax
+
+
 def _column(table: "pd.DataFrame", name: str) -> "pd.Series":
     if name not in table:
         raise ValueError(f"The table has no column {name!r}. It has: {', '.join(map(str, table.columns))}.")
     return table[name]
 
 
-def numbers_in(table: "pd.DataFrame", name: str) -> np.ndarray:
+def _numbers(table: "pd.DataFrame", name: str) -> np.ndarray:
     cells = _column(table, name)
     try:
         return cells.to_numpy(np.float64, na_value=np.nan)
