@@ -1,18 +1,21 @@
-"""The data and the loss that a command line names."""
+"""The data, the loss and the part of a checkpoint that a command line names."""
 
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import typer
 
 from jaxbounds import datasets
 from jaxbounds.cli._code import load_function
 from jaxbounds.margins import Loss
+
+Subtree = Annotated[str | None, typer.Option(help="Look only below this path of a checkpoint, such as ema_params.")]
 
 _SCALED_BYTES = 2**22
 _SHAPE = re.compile(r"(\d+(?:x\d+)*)(?::(float32|int32|uint8|bool))?")

@@ -4,24 +4,27 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jax
 import numpy as np
-import pandas as pd
-import pooch
+import platformdirs
+import typer
 
-from jaxbounds import __version__
+from jaxbounds import __version__, sweeps
 from jaxbounds._base import Params, listed
 from jaxbounds.checkpoints import find, find_all, run_and_step
 from jaxbounds.cli._code import load_function
-from jaxbounds.cli._data import Samples, load_loss, read_samples
+from jaxbounds.cli._data import Samples, Subtree, load_loss, read_samples
 from jaxbounds.cli._model import accepted_options, load_model, named_object, trace_model
-from jaxbounds.cli._output import plain_console, text_table
+from jaxbounds.cli._output import output_option, plain_console, text_table
 from jaxbounds.network import Net
 from jaxbounds.reports import checked_path, write_report
-from jaxbounds.sweeps import choose_columns, evaluate, read_data
-from jaxbounds.tables import LOSS_COLUMNS, settings_by_run
+from jaxbounds.sweeps import choose_columns, read_data
+from jaxbounds.tables import LOSS_COLUMNS, settings_by_run, table_path
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SHOWN_ROWS = 12
 
@@ -34,14 +37,6 @@ def _json_object(text: str, option: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise ValueError(f"""{option} must be a JSON object, such as '{{"width": 64}}', not {text}""")
     return parsed
-
-
-def _check_outputs(output: Path, report: Path | None) -> None:
-    """Find a mistake in a path before the work, not after it."""
-    if output.suffix.lower() not in (".csv", ".json"):
-        raise ValueError(f"--output must end in .csv or .json, not '{output.name}'")
-    if report is not None:
-        checked_path(report)
 
 
 def _names(items: Sequence[str] | None) -> list[str] | None:
@@ -64,46 +59,99 @@ def _traced(trace: Callable[[Any], tuple[Net, Params]], samples: Samples) -> tup
     return net, like, samples.by_position()
 
 
-def keep_compiled_programs() -> None:
+def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("jaxbounds") / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("jaxbounds") / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", 2**30)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def run_evaluate(
-    model_name: str,
-    data: Path,
-    patterns: Sequence[str],
-    *,
-    output: Path,
-    report: Path | None,
-    test_file: Path | None,
-    columns: Sequence[str] | None,
-    model_kwargs: str,
-    call_kwargs: str,
-    inputs: Sequence[str] | None,
-    loss: str | None,
-    per_run: bool,
-    hyperparameters: str | None,
-    unlabelled: bool,
-    divisor: float | None,
-    max_bytes: int,
-    quiet: bool,
-    **settings: Any,
-) -> bool:
-    """Returns whether every row is ok. `settings` go to `evaluate` as they are."""
-    _check_outputs(output, report)
+def evaluate(
+    context: typer.Context,
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="file.py:object or module:object. The object is a linen or NNX module, a class or function that "
+            "builds one, or a function (params, x). A file with one model needs no :object. Its code is run."
+        ),
+    ],
+    data: Annotated[
+        Path,
+        typer.Argument(
+            help="An npz file with x and y, or x_train, y_train, x_test and y_test. For measures of the weights "
+            "alone, the shape of one input instead, such as 28x28x1 or 128:int32."
+        ),
+    ],
+    checkpoints: Annotated[
+        list[str], typer.Argument(help="Orbax, msgpack, safetensors or npz checkpoints, folders of them, or patterns.")
+    ],
+    output: Annotated[Path, output_option("The table: .csv or .json. Run again to resume.")] = Path("results.csv"),
+    report: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write one HTML file with plots.")] = None,
+    test: Annotated[Path | None, typer.Option(help="An npz file of test data, if DATA has none.")] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            help="Measure distances from 'initial' (each run's step 0), 'identity' or a checkpoint. "
+            "Bounds hold only if it was saved before the first update."
+        ),
+    ] = None,
+    subtree: Subtree = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--columns", "-c", help="Such as measures.lipschitz,bounds,file.py:function. By default, all that apply."
+        ),
+    ] = None,
+    margin: Annotated[float | None, typer.Option(help="The margin γ. By default, each checkpoint's own.")] = None,
+    delta: Annotated[float, typer.Option(help="The probability with which a bound may fail.")] = 0.05,
+    model_kwargs: Annotated[str, typer.Option(metavar="JSON", help="Arguments for building the model.")] = "{}",
+    call_kwargs: Annotated[str, typer.Option(metavar="JSON", help="Arguments for calling the model.")] = "{}",
+    inputs: Annotated[
+        list[str] | None, typer.Option(help="The arrays of DATA that the model reads, such as tokens,mask.")
+    ] = None,
+    loss: Annotated[
+        str | None, typer.Option(help="For regression: mse, mae, or file.py:function of (outputs, targets).")
+    ] = None,
+    per_run: Annotated[
+        bool, typer.Option("--per-run", help="Build and trace a model for each run, with the hyperparameters it takes.")
+    ] = False,
+    hyperparameters: Annotated[
+        str | None, typer.Option(help="A .csv or .json file with a column run, or 'names' for runs like lr0.1_width64.")
+    ] = None,
+    disagreement: Annotated[
+        bool, typer.Option("--disagreement", help="Add how often runs of one setting differ on the test inputs.")
+    ] = False,
+    divide_by: Annotated[float | None, typer.Option(help="Divide the inputs, as by 255 for raw images.")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Examples at a time; lower it to save memory.")] = None,
+    max_gib: Annotated[
+        float, typer.Option(metavar="GIB", min=0, max=1e6, help="Refuse a data file of more GiB than this.")
+    ] = 16,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 3 if any checkpoint is flagged.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")] = False,
+) -> None:
+    """Tabulate errors, measures, rates and bounds, a row for each checkpoint.
+
+    Example: jaxbounds evaluate model.py:MLP data.npz runs/ --report report.html
+
+    Exits with 0 when the table is written, 1 for unusable input, 2 for wrong usage.
+    """
+    if context.obj["owns_process"]:
+        _keep_compiled_programs()
+    # Find a mistake in a path before the work, not after it.
+    table_path(output)
+    if report is not None:
+        checked_path(report)
     building, calling = _json_object(model_kwargs, "--model-kwargs"), _json_object(call_kwargs, "--call-kwargs")
     names = _names(columns)
     chosen = [load_function(name) if ":" in name else name for name in names] if names else None
     choose_columns((), chosen)
-    settings["loss"] = load_loss(loss)
-    paths = find_all(patterns)
-    samples = read_samples(data, test_file, _names(inputs), divisor, max_bytes)
+    settings: dict[str, Any] = {"reference": reference, "subtree": subtree, "margin": margin, "delta": delta}
+    settings |= {"batch_size": batch_size, "loss": load_loss(loss), "hyperparameters": hyperparameters}
+    paths = find_all(checkpoints)
+    samples = read_samples(data, test, _names(inputs), divide_by, int(max_gib * 2**30))
     errors = plain_console(stderr=True)
-    if passed_over := [item for item in patterns if Path(item).is_file() and find(item)[0] not in paths]:
+    if passed_over := [item for item in checkpoints if Path(item).is_file() and find(item)[0] not in paths]:
         errors.print(f"Warning: passed over what is no finished checkpoint: {listed(passed_over)}")
     if getattr(samples.example, "dtype", None) == np.uint8 and not quiet:
         errors.print("The inputs are uint8 and are used as they are. If training scaled them, pass --divide-by 255.")
@@ -111,42 +159,47 @@ def run_evaluate(
     runs: dict[str, list[Path]] = {}
     for path in paths:
         runs.setdefault(run_and_step(path)[0] if per_run else "", []).append(path)
-    if hyperparameters is not None:
-        settings["hyperparameters"] = hyperparameters
     by_run = settings_by_run(runs, hyperparameters) if per_run and hyperparameters else {}
-    named, nets, models = named_object(model_name), dict[str, Any](), dict[str, Any]()
+    named, nets, models = named_object(model), dict[str, Any](), dict[str, Any]()
     for run, own in runs.items():
         options = building | accepted_options(named, by_run.get(run, {}))
-        model = models[repr(options)] = models.get(repr(options)) or load_model(model_name, options, named)
-        trace = functools.partial(trace_model, model, own, call_kwargs=calling, subtree=settings["subtree"])
+        built = models[repr(options)] = models.get(repr(options)) or load_model(model, options, named)
+        trace = functools.partial(trace_model, built, own, call_kwargs=calling, subtree=subtree)
         net, like, samples = _traced(trace, samples)
         nets |= dict.fromkeys(map(str, own), (net, like))
-    _, train, test = samples
-    if unlabelled:
-        if test is None:
+    if disagreement:
+        if samples.test is None:
             raise ValueError("--disagreement needs test inputs")
-        settings["unlabelled"] = net._graph.inputs.tree(read_data(net, test, "test", settings["loss"]).x)
+        settings["unlabelled"] = net._graph.inputs.tree(read_data(net, samples.test, "test", settings["loss"]).x)
     which = (lambda name: nets[name][0]) if per_run else net
-    table = evaluate(
-        which, paths, train=train, test=test, columns=chosen, output=output, progress=not quiet, **settings
+    table = sweeps.evaluate(
+        which,
+        paths,
+        train=samples.train,
+        test=samples.test,
+        columns=chosen,
+        output=output,
+        progress=not quiet,
+        **settings,
     )
     if table["train_loss"].isna().all() and (table["status"] != "ok").all():
         raise ValueError(f"no checkpoint gave a result; {output} says why for each. The first: {table['status'][0]}")
     if report is not None:
         from jaxbounds.cli._report import last_checkpoints
 
-        about = f"Reference: {settings['reference'] or 'zero'}. jaxbounds {__version__}. "
-        more = last_checkpoints(table, nets.__getitem__, train, settings)
-        write_report(table, report, about=about, confidence=f"{1 - settings['delta']:g}", more=more)
+        about = f"Reference: {reference or 'zero'}. jaxbounds {__version__}. "
+        more = last_checkpoints(table, nets.__getitem__, samples.train, settings)
+        write_report(table, report, about=about, confidence=f"{1 - delta:g}", more=more)
     flagged = (table["status"] != "ok").sum()
     if not quiet:
         _summarize(table, [output, report] if report else [output])
     if flagged:
         errors.print(f"Warning: {flagged} of {len(table)} checkpoints are flagged; the column 'status' says why.")
-    return not flagged
+    if flagged and strict:
+        raise typer.Exit(3)
 
 
-def _summarize(table: pd.DataFrame, saved: Sequence[Path | None]) -> None:
+def _summarize(table: "pd.DataFrame", saved: Sequence[Path | None]) -> None:
     console = plain_console()
     figures = ("train_error", "test_error", "margin") if table["train_error"].notna().any() else LOSS_COLUMNS
     names = [name for name in ("checkpoint", *figures, "status") if table[name].notna().any()]

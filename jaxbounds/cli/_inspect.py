@@ -3,14 +3,16 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
 from jaxbounds._base import cell_text
 from jaxbounds.checkpoints import last_step, stream_leaves, typed
-from jaxbounds.cli._output import plain_console, print_whole, text_table
-from jaxbounds.linalg import FEWEST_VALUES, fit_power_law
+from jaxbounds.cli._data import Subtree
+from jaxbounds.cli._output import output_option, plain_console, print_whole, text_table
+from jaxbounds.linalg import host_power_law, host_singular_values
 from jaxbounds.tables import save_table
 
 _KERNEL_NOTE = (
@@ -31,26 +33,15 @@ _FIGURES = {
     "exponent": "α",
     "weighted_exponent": "α·log₁₀\nσ₁²",
 }
-_BLOCK_ENTRIES = 2**22
-
-
-def _singular_values(matrix: np.ndarray) -> np.ndarray:
-    """From the Gram matrix in float64, which resolves 1e-8 of the largest: finer than float32 holds the weights."""
-    if matrix.dtype.itemsize > 4:
-        return np.linalg.svd(matrix.astype(np.result_type(matrix.dtype, np.float64)), compute_uv=False)
-    tall = matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T
-    gram, rows = np.zeros((tall.shape[1],) * 2), max(tall.shape[1], _BLOCK_ENTRIES // tall.shape[1])
-    for start in range(0, len(tall), rows):
-        block = tall[start : start + rows].astype(np.float64)
-        gram += block.T @ block
-    return np.sqrt(np.maximum(np.linalg.eigvalsh(gram)[::-1], 0))
 
 
 def _figures(array: np.ndarray) -> dict[str, Any]:
-    values = _singular_values(array.reshape(-1, array.shape[-1]))
+    matrix = array.reshape(-1, array.shape[-1])
+    values = (
+        np.linalg.svdvals(matrix.astype(np.complex128)) if np.iscomplexobj(matrix) else host_singular_values(matrix)
+    )
     if not values[0]:
-        return {
-            **dict.fromkeys(_FIGURES, 0),
+        return dict.fromkeys(_FIGURES, 0) | {
             "exponent": None,
             "weighted_exponent": None,
             "singular_values": values.tolist(),
@@ -61,10 +52,7 @@ def _figures(array: np.ndarray) -> dict[str, Any]:
         values[0] * array.size / len(values) * np.finfo(np.float64 if array.dtype == np.float64 else np.float32).eps
     )
     shares = values[values > 0] / values.sum()
-    with np.errstate(over="ignore"):
-        exponent = (
-            float(fit_power_law(values.astype(np.float32)).exponent) if len(values) >= FEWEST_VALUES else math.nan
-        )
+    exponent = float(host_power_law(values).exponent)
     return {
         "largest": float(values[0]),
         "frobenius": float(values[0] * np.sqrt(energy[-1])),
@@ -78,10 +66,19 @@ def _figures(array: np.ndarray) -> dict[str, Any]:
     }
 
 
-def run_inspect(checkpoint: str, *, subtree: str | None, as_json: bool, output: Path | None, max_bytes: int) -> None:
+def inspect(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint, a Hugging Face folder, or a run's folder.")],
+    subtree: Subtree = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every singular value.")] = False,
+    output: Annotated[Path | None, output_option("Also save the table: .csv or .json.")] = None,
+    max_gib: Annotated[
+        float, typer.Option(metavar="GIB", min=0, max=1e6, help="Refuse to hold more GiB than this at once.")
+    ] = 16,
+) -> None:
+    """Show the spectrum, its shape and the rank of each weight in a checkpoint, with no model."""
     path = last_step(checkpoint)
     weights, not_finite, sizes, types, copies = [], [], [], set(), set()
-    for name, stored in stream_leaves(path, subtree, max_bytes):
+    for name, stored in stream_leaves(path, subtree, int(max_gib * 2**30)):
         leaf = typed(name, stored, None)
         is_finite = np.isfinite(leaf).all()
         not_finite += [] if is_finite else [name]

@@ -1,14 +1,19 @@
-"""Text for a terminal or a page."""
+"""Text for a terminal, and the option that names a file to write."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from jaxbounds._base import cell_text
+
+
+def output_option(meaning: str) -> Any:
+    return typer.Option("--output", "-o", dir_okay=False, help=meaning)
 
 
 def plain_console(*, stderr: bool = False) -> Console:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import typer
 
 import jaxbounds as jb
 from jaxbounds._base import EXACT_ERROR, device_error, function_errors
@@ -106,8 +107,11 @@ def _run(check: Check) -> list[Any]:
     ]
 
 
-def run_selfcheck() -> bool:
-    """Prints the table, and returns whether every check passed."""
+def selfcheck() -> None:
+    """Compare this device's results with float64 on the host, and time them.
+
+    Exits with 3 if any result is outside its tolerance.
+    """
     console, device, rows = plain_console(), jax.devices()[0], []
     console.print(
         f"{device.device_kind} ({device.platform}), JAX {jax.__version__}, float32 against float64 on the host"
@@ -120,4 +124,5 @@ def run_selfcheck() -> bool:
     console.print(text_table(headings, rows, text_columns=["result"]))
     failed = [row[0] for row in rows if row[-1] != "ok"]
     console.print(f"Do not trust this device for {', '.join(failed)}." if failed else "All checks passed.")
-    return not failed
+    if failed:
+        raise typer.Exit(3)

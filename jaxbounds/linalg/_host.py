@@ -39,7 +39,7 @@ def host_norm(w: np.ndarray, *, upper: bool = False, proved: bool = False) -> fl
 
 
 def host_singular_values(w: np.ndarray) -> np.ndarray:
-    """`singular_values`."""
+    """`singular_values`. It also takes narrower floats and integers, and widens them a piece at a time."""
     entries, scale = host_rescale(w)
     if not scale > 0:
         return np.full(min(w.shape), scale)
@@ -57,12 +57,14 @@ def host_rescale(w: np.ndarray) -> tuple[np.ndarray, float]:
 
     The scale is a power of two, or 0 if `w` is zero or empty, or NaN if it is not finite.
     """
-    largest = float(np.maximum(w.max(initial=0), -w.min(initial=0)))
+    largest = float(np.maximum(float(w.max()), -float(w.min()))) if w.size else 0.0
     if not 0 < largest < math.inf:
         return w, 0.0 if largest == 0 else math.nan
     exponent = math.frexp(largest)[1] - 1
     # Most weights need no copy.
-    return (w, 1.0) if abs(exponent) <= 12 else (np.ldexp(w, -exponent), 2.0**exponent)
+    if abs(exponent) <= 12:
+        return w, 1.0
+    return np.ldexp(w if w.itemsize >= 4 else w.astype(np.float32), -exponent), 2.0**exponent
 
 
 def _gram(w: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxbounds.ranking._dominance import column_dots, dominated, ranks_of, tied_pairs
+from jaxbounds.ranking._intervals import chance_variance_of_pairs
 
 _BLOCK = 2**21
 
@@ -18,10 +19,6 @@ _BLOCK = 2**21
 def _signs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     # Comparing, unlike subtracting, ties infinity with itself.
     return (first > second).astype(np.int8) - (first < second)
-
-
-def _tau_terms(measure_signs: np.ndarray, gap_signs: np.ndarray) -> list[np.ndarray]:
-    return [measure_signs * gap_signs, np.abs(measure_signs), np.abs(gap_signs)]
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
@@ -47,18 +44,15 @@ def overall_tau_against(gap: np.ndarray, run: np.ndarray, counts: np.ndarray) ->
         known = ~np.isnan(measure)
         if not known.any():
             return np.full(counts.shape[1], np.nan)
-        return _tau_b(ranks_of(measure[known]), *shared(known.tobytes()))
+        gap_ranks, weights, pairs, squares, in_gap = shared(known.tobytes())
+        ranks = ranks_of(measure[known])
+        in_measure = tied_pairs(ranks, weights, squares)
+        in_both = tied_pairs(ranks_of(ranks * len(ranks) + gap_ranks), weights, squares)
+        untied = pairs - in_measure - in_gap + in_both
+        agreement = 4 * column_dots(*dominated(ranks, gap_ranks, weights)) - untied
+        return _ratio(agreement, np.sqrt((pairs - in_measure) * (pairs - in_gap)))
 
     return tau
-
-
-def _tau_b(measure: np.ndarray, *shared: np.ndarray) -> np.ndarray:
-    gap, weights, pairs, squares, in_gap = shared
-    both = ranks_of(measure * len(gap) + gap)
-    in_measure, in_both = (tied_pairs(ranks, weights, squares) for ranks in (measure, both))
-    untied = pairs - in_measure - in_gap + in_both
-    agreement = 4 * column_dots(*dominated(measure, gap, weights)) - untied
-    return _ratio(agreement, np.sqrt((pairs - in_measure) * (pairs - in_gap)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,90 +70,72 @@ class Pairs:
     environment: np.ndarray
 
 
-def _numbered(rows: np.ndarray) -> np.ndarray:
-    return np.unique(rows, axis=0, return_inverse=True)[1].reshape(-1)
-
-
 def pairs_varying(settings: np.ndarray, varied: int) -> Pairs:
     """`settings` holds an integer for each row and hyperparameter."""
     value, held = settings[:, varied], np.where(np.arange(settings.shape[1]) == varied, 0, settings)
-    group = _numbered(held)
+    group = ranks_of(held)
     members = (np.flatnonzero(group == number) for number in range(group.max() + 1))
     first, second = np.concatenate([rows[np.argwhere(value[rows, None] < value[rows])] for rows in members]).T
-    setting = _numbered(settings)
-    return Pairs(first, second, group[first], _numbered(setting[first] * len(settings) + setting[second]))
+    setting = ranks_of(settings)
+    return Pairs(first, second, group[first], ranks_of(setting[first] * len(settings) + setting[second]))
 
 
-def _sums(
-    terms: Sequence[np.ndarray], into: np.ndarray, runs: tuple[np.ndarray, np.ndarray], counts: np.ndarray
-) -> Iterator[list[np.ndarray]]:
-    """Each term of the pairs, added into its bin: [bins, resamples], for a few resamples at a time."""
-    from scipy import sparse
+class Comparison:
+    """How a measure and the gap order those of the pairs in which the measure is known."""
 
-    run_pairs, run_pair = np.unique(runs[0] * len(counts) + runs[1], return_inverse=True)
-    matrices = [sparse.csr_array((term.astype(np.float64), (into, run_pair))) for term in terms]
-    size = max(1, _BLOCK // max(len(run_pairs), into.max() + 1))
-    for start in range(0, counts.shape[1], size):
-        part = counts[:, start : start + size]
-        weights = part[run_pairs // len(counts)] * part[run_pairs % len(counts)]
-        yield [matrix @ weights for matrix in matrices]
+    def __init__(
+        self, pairs: Pairs, measure: np.ndarray, gap: np.ndarray, run: np.ndarray, min_difference: float
+    ) -> None:
+        known = ~np.isnan(measure[pairs.first]) & ~np.isnan(measure[pairs.second])
+        first, second = pairs.first[known], pairs.second[known]
+        self._group, self._environment = pairs.group[known], pairs.environment[known]
+        self._runs = run[np.stack([first, second])]
+        self._measure_signs, self._gap_signs = _signs(measure[first], measure[second]), _signs(gap[first], gap[second])
+        self._agreement = self._measure_signs * self._gap_signs
+        # The pairs that count for the sign error.
+        self._clear = np.round(np.abs(gap[first] - gap[second]), 12) > min_difference
 
+    def _sums(self, terms: Sequence[np.ndarray], into: np.ndarray, counts: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """Each term of the pairs, added into its bin: [bins, resamples], for a few resamples at a time."""
+        from scipy import sparse
 
-def _known(measure: np.ndarray, pairs: Pairs) -> list[np.ndarray]:
-    known = ~np.isnan(measure[pairs.first]) & ~np.isnan(measure[pairs.second])
-    return [part[known] for part in (pairs.first, pairs.second, pairs.group, pairs.environment)]
+        run_pairs, run_pair = np.unique(self._runs[0] * len(counts) + self._runs[1], return_inverse=True)
+        matrices = [sparse.csr_array((term.astype(np.float64), (into, run_pair))) for term in terms]
+        size = max(1, _BLOCK // max(len(run_pairs), into.max() + 1))
+        for start in range(0, counts.shape[1], size):
+            part = counts[:, start : start + size]
+            weights = part[run_pairs // len(counts)] * part[run_pairs % len(counts)]
+            yield [matrix @ weights for matrix in matrices]
 
+    def tau(self, counts: np.ndarray) -> np.ndarray:
+        """For each resample, the mean τ_b of the groups."""
+        if not self._runs.size:
+            return np.full(counts.shape[1], np.nan)
+        terms = [self._agreement, np.abs(self._measure_signs), np.abs(self._gap_signs)]
+        # A measure that stays put while the gap moves scores 0; a group whose gap stays put is no evidence.
+        taus = (
+            mean_of_defined(_ratio(agreement, np.sqrt(np.maximum(measure_untied, 1) * gap_untied)))
+            for agreement, measure_untied, gap_untied in self._sums(terms, self._group, counts)
+        )
+        return np.concatenate(list(taus))
 
-def varied_tau(measure: np.ndarray, gap: np.ndarray, run: np.ndarray, counts: np.ndarray, pairs: Pairs) -> np.ndarray:
-    """For each resample, the mean τ_b of the groups."""
-    first, second, group, _ = _known(measure, pairs)
-    if not first.size:
-        return np.full(counts.shape[1], np.nan)
-    terms = _tau_terms(_signs(measure[first], measure[second]), _signs(gap[first], gap[second]))
-    # A measure that stays put while the gap moves scores 0; a group whose gap stays put is no evidence.
-    taus = (
-        mean_of_defined(_ratio(agreement, np.sqrt(np.maximum(measure_untied, 1) * gap_untied)))
-        for agreement, measure_untied, gap_untied in _sums(terms, group, (run[first], run[second]), counts)
-    )
-    return np.concatenate(list(taus))
+    def chance_variance(self) -> float:
+        """That of τ over the pairs whose gaps differ."""
+        return chance_variance_of_pairs(*self._runs[:, self._gap_signs != 0])
 
+    def environments(self) -> Iterator[tuple[float, float]]:
+        """Each environment's τ over its pairs that count, with its variance by chance."""
+        order = np.flatnonzero(self._clear)[np.argsort(self._environment[self._clear])]
+        for own in np.split(order, np.unique(self._environment[order], return_index=True)[1])[1:]:
+            yield self._agreement[own].mean(), chance_variance_of_pairs(*self._runs[:, own])
 
-def telling_runs(measure: np.ndarray, gap: np.ndarray, run: np.ndarray, pairs: Pairs) -> list[np.ndarray]:
-    """The two runs of each pair whose gaps differ."""
-    first, second, _, _ = _known(measure, pairs)
-    return [run[rows[gap[first] != gap[second]]] for rows in (first, second)]
-
-
-def _compared(
-    measure: np.ndarray, gap: np.ndarray, first: np.ndarray, second: np.ndarray, min_difference: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's sign error, and whether it counts."""
-    agreement = _signs(measure[first], measure[second]) * _signs(gap[first], gap[second])
-    return (1 - agreement) / 2, np.round(np.abs(gap[first] - gap[second]), 12) > min_difference
-
-
-def environments(
-    measure: np.ndarray, gap: np.ndarray, run: np.ndarray, pairs: Pairs, min_difference: float
-) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
-    """Each environment's sign error, and the two runs of each of its pairs that count."""
-    first, second, _, environment = _known(measure, pairs)
-    errors, clear = _compared(measure, gap, first, second, min_difference)
-    order = np.flatnonzero(clear)[np.argsort(environment[clear])]
-    for own in np.split(order, np.unique(environment[order], return_index=True)[1])[1:]:
-        yield errors[own].mean(), run[first[own]], run[second[own]]
-
-
-def sign_errors(
-    measure: np.ndarray, gap: np.ndarray, run: np.ndarray, counts: np.ndarray, pairs: Pairs, min_difference: float
-) -> np.ndarray:
-    """For each resample: the largest sign error of an environment, and the largest rise and fall from the first."""
-    first, second, _, environment = _known(measure, pairs)
-    if not first.size:
-        return np.full((3, counts.shape[1]), np.nan)
-    mistakes, clear = _compared(measure, gap, first, second, min_difference)
-    parts, observed = [], None
-    for wrong, total in _sums([clear * mistakes, clear], environment, (run[first], run[second]), counts):
-        errors = _ratio(wrong, total)
-        observed = errors[:, :1] if observed is None else observed
-        parts.append(np.fmax.reduce([errors, errors - observed, observed - errors], axis=1))
-    return np.concatenate(parts, axis=1)
+    def sign_errors(self, counts: np.ndarray) -> np.ndarray:
+        """For each resample: the largest sign error of an environment, and the largest rise and fall from the first."""
+        if not self._runs.size:
+            return np.full((3, counts.shape[1]), np.nan)
+        mistakes, parts, observed = self._clear * (1 - self._agreement) / 2, [], None
+        for wrong, total in self._sums([mistakes, self._clear], self._environment, counts):
+            errors = _ratio(wrong, total)
+            observed = errors[:, :1] if observed is None else observed
+            parts.append(np.fmax.reduce([errors, errors - observed, observed - errors], axis=1))
+        return np.concatenate(parts, axis=1)

@@ -7,7 +7,8 @@ _LEAF = 256
 
 
 def ranks_of(values: np.ndarray) -> np.ndarray:
-    return np.unique(values, return_inverse=True)[1].reshape(-1)
+    """Numbers the distinct values in order; of a matrix, its distinct rows."""
+    return np.unique(values, axis=0 if values.ndim > 1 else None, return_inverse=True)[1].reshape(-1)
 
 
 def dominated(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,7 +20,7 @@ def conditional_information(measure: np.ndarray, gap: np.ndarray, settings: np.n
     varied = [column for column in settings.T if len(set(column)) > 1]
     scores = []
     for columns in itertools.combinations(varied, min(2, len(varied))) if varied else ():
-        cell = np.unique(columns, axis=1, return_inverse=True)[1].reshape(-1)
+        cell = ranks_of(np.stack(columns, 1))
         if cell.max() + 1 == len(cell) or cell.max() >= _MOST_CELLS:
             continue
         members = np.eye(cell.max() + 1, dtype=np.float32)[cell]

@@ -8,11 +8,13 @@ import statistics
 
 import numpy as np
 
+from jaxbounds.ranking._dominance import ranks_of
+
 
 def resampled_counts(strata: np.ndarray, resamples: int, seed: int) -> np.ndarray:
     """How often each run is drawn from among those of its stratum. The first resample is the table itself."""
     rng, counts = np.random.default_rng(seed), np.ones((len(strata), 1 + resamples), np.float32)
-    stratum = np.unique(strata, axis=0, return_inverse=True)[1].reshape(-1)
+    stratum = ranks_of(strata)
     for number, size in enumerate(np.bincount(stratum)):
         counts[stratum == number, 1:] = rng.multinomial(size, np.full(size, 1 / size), size=resamples).T
     return counts

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxbounds.ranking._rows import gap_kind, measure_names, tidy
 from jaxbounds.ranking._scores import rank_measures
+from jaxbounds.tables import is_ok
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,16 +34,10 @@ def rank_last_steps(table: "pd.DataFrame", hyperparameters: Any = None, gap: str
     names = trained[[name for name in ("run", "step", "checkpoint") if name in trained]].astype(str)
     copies = names.groupby(list(names), dropna=False).cumcount()
     last = trained[~pd.DataFrame({"run": trained["run"], "copy": copies}).duplicated(keep="last")]
-    last = last[last["status"].astype(str).str.lower() == "ok"].sort_index()
+    last = last[last["status"].map(is_ok).astype(bool)].sort_index()
     if len(last) < 2:
         raise ValueError(f"a ranking needs two runs whose last step is trained and sound, not {len(last)}.")
-    held = (
-        [hyperparameters]
-        if isinstance(hyperparameters, str)
-        else hyperparameters
-        if isinstance(hyperparameters, list | tuple)
-        else ()
-    )
+    held = hyperparameters if isinstance(hyperparameters, list | tuple) else [hyperparameters]
     names = [name for name in measure_names(last, None, held) if name not in from_test]
     scores = rank_measures(last, hyperparameters=hyperparameters, columns=names, gap=gap)
     runs = max(len(last), table["run"].nunique())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbounds._base import checked_choice, listed
-from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, NAMES, is_result, is_settings_file, numbers, settings_by_run
+from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, is_ok, is_result, is_settings_source, numbers, settings_by_run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,9 +35,8 @@ def tidy(table: "pd.DataFrame") -> "pd.DataFrame":
     return rows
 
 
-def gap_kind(table: "pd.DataFrame", asked: str | None) -> str:
+def gap_kind(rows: "pd.DataFrame", asked: str | None) -> str:
     """Which gap is ranked. By default the error, unless the table has losses alone, as for regression."""
-    rows = tidy(table)
     held = [kind for kind in ("error", "loss") if f"test_{kind}" in rows and rows[f"test_{kind}"].notna().any()]
     kind = [*held, "error"][0] if asked is None else asked
     checked_choice("gap", kind, ("error", "loss"))
@@ -50,27 +49,26 @@ def gaps(rows: "pd.DataFrame", kind: str) -> np.ndarray:
     return np.round(difference, 12) if kind == "error" else difference
 
 
-def usable_rows(table: "pd.DataFrame", kind: str) -> "pd.DataFrame":
+def usable_rows(rows: "pd.DataFrame", kind: str) -> "pd.DataFrame":
     """Those with a gap and no flag, sorted by run. A row of no run is a run of its own."""
-    rows = tidy(table)
     if f"train_{kind}" not in rows or f"test_{kind}" not in rows:
         raise ValueError(
             f"table needs the columns train_{kind} and test_{kind}; pass the result of evaluate(..., test=)"
         )
     own = rows.index.to_series().map("row {}".format)
     runs = rows["run"].astype(object) if "run" in rows else own
-    rows["run"] = runs.where(runs.notna() & (runs != ""), own).astype(str)
+    rows = rows.assign(run=runs.where(runs.notna() & (runs != ""), own).astype(str))
     usable = np.isfinite(gaps(rows, kind))
     status = rows["status"] if "status" in rows else ["ok"] * len(rows)
-    is_ok = np.array([str(cell).lower() == "ok" for cell in status], bool)
+    sound = np.array(list(map(is_ok, status)), bool)
     # A flagged row with no errors, such as a damaged checkpoint's, has nothing to lose.
     faults = [
         f"lack train_{kind} or test_{kind} (was evaluate given test data?)" if ok else f"have the status {cell!r}"
-        for cell, ok, has_gap in zip(status, is_ok, usable, strict=True)
+        for cell, ok, has_gap in zip(status, sound, usable, strict=True)
         if ok != has_gap
     ]
     left_out = listed([f"{count} {fault}" for fault, count in collections.Counter(faults).items()], 3)
-    usable &= is_ok
+    usable &= sound
     if usable.sum() < 2:
         raise ValueError(
             f"a ranking needs two rows with status 'ok' and a test {kind}, and the table has {usable.sum()}"
@@ -84,8 +82,7 @@ def usable_rows(table: "pd.DataFrame", kind: str) -> "pd.DataFrame":
 def settings_of(rows: "pd.DataFrame", hyperparameters: Any) -> dict[str, "pd.Series"]:
     import pandas as pd
 
-    is_source = (isinstance(hyperparameters, str) and hyperparameters == NAMES) or is_settings_file(hyperparameters)
-    if isinstance(hyperparameters, Mapping) or (is_source and hyperparameters not in rows):
+    if isinstance(hyperparameters, Mapping) or (is_settings_source(hyperparameters) and hyperparameters not in rows):
         by_run = settings_by_run(dict.fromkeys(rows["run"]), hyperparameters)
         frame = pd.DataFrame([by_run[run] for run in rows["run"]], dtype=object)
     else:

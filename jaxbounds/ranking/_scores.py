@@ -7,27 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbounds._base import checked_number, whole_number
-from jaxbounds.ranking._concordance import (
-    Pairs,
-    environments,
-    mean_of_defined,
-    overall_tau_against,
-    pairs_varying,
-    sign_errors,
-    telling_runs,
-    varied_tau,
-)
+from jaxbounds.ranking._concordance import Comparison, mean_of_defined, overall_tau_against, pairs_varying
 from jaxbounds.ranking._information import conditional_information
 from jaxbounds.ranking._intervals import (
     chance_variance,
-    chance_variance_of_pairs,
     covering,
     deviations,
     percentiles,
     resampled_counts,
     score_interval,
 )
-from jaxbounds.ranking._rows import floats, gap_kind, gaps, measure_names, settings_of, usable_rows
+from jaxbounds.ranking._rows import floats, gap_kind, gaps, measure_names, settings_of, tidy, usable_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,6 +72,7 @@ def rank_measures(
 
     confidence, resamples = checked_number("confidence", confidence, "(0, 1)"), whole_number("resamples", resamples, 0)
     min_gap_difference = checked_number("min_gap_difference", min_gap_difference, "[0, inf]")
+    table = tidy(table)
     kind = gap_kind(table, gap)
     rows = usable_rows(table, kind)
     settings = settings_of(rows, hyperparameters)
@@ -100,22 +91,20 @@ def rank_measures(
         used = run[~np.isnan(measure)]
         resampled = slice(1, None) if len(set(used)) > 1 else slice(0)
         taus = {"tau": (overall_tau(measure), chance_variance(len(set(used))))}
+        compared = {name: Comparison(pair, measure, moved, run, min_gap_difference) for name, pair in pairs.items()}
         if pairs:
-            taus |= _varied_taus(measure, moved, run, counts, pairs)
+            taus |= _varied_taus(compared, counts)
         statistics = {
             name: covering(tau[0], percentiles(tau[resampled], confidence), score_interval(tau[0], chance, confidence))
             for name, (tau, chance) in taus.items()
         }
         if pairs:
-            errors = [
-                sign_errors(measure, moved, run, seed_counts, pair, min_gap_difference) for pair in pairs.values()
-            ]
-            worst, rises, falls = np.fmax.reduce(errors, axis=0)
+            worst, rises, falls = np.fmax.reduce([one.sign_errors(seed_counts) for one in compared.values()], axis=0)
             # A resampled maximum is biased upwards. A band round all environments at once is not.
             resampled = resampled if (seed_counts != 1).any() else slice(0)
             rise, fall = (percentiles(change[resampled], confidence)[1] for change in (rises, falls))
-            counted = pairs.values() if rises[resampled].size else ()
-            each = [one for pair in counted for one in environments(measure, moved, run, pair, min_gap_difference)]
+            counted = compared.values() if rises[resampled].size else ()
+            each = [environment for one in counted for environment in one.environments()]
             band = tuple(np.clip(worst[0] + np.array([-rise, fall]), 0, 1))
             statistics["worst_sign_error"] = covering(worst[0], band, _worst_interval(each, confidence))
         cells = {
@@ -130,30 +119,21 @@ def rank_measures(
     return ranking.sort_values("tau", ascending=False, kind="stable")
 
 
-def _varied_taus(
-    measure: np.ndarray, gap: np.ndarray, run: np.ndarray, counts: np.ndarray, pairs: Mapping[str, Pairs]
-) -> dict[str, tuple[np.ndarray, float]]:
+def _varied_taus(compared: Mapping[str, Comparison], counts: np.ndarray) -> dict[str, tuple[np.ndarray, float]]:
     """Each τ in every resample, with its variance by chance."""
-    taus = {
-        f"tau.{name}": (
-            varied_tau(measure, gap, run, counts, pair),
-            chance_variance_of_pairs(*telling_runs(measure, gap, run, pair)),
-        )
-        for name, pair in pairs.items()
-    }
+    taus = {f"tau.{name}": (one.tau(counts), one.chance_variance()) for name, one in compared.items()}
     variances = [variance for tau, variance in taus.values() if not np.isnan(tau[0])]
     mean = mean_of_defined(np.array([tau for tau, _ in taus.values()]))
     # The τ share their runs, so their errors are not taken to cancel.
     return {"granulated_tau": (mean, float(np.mean(variances)) if variances else np.nan), **taus}
 
 
-def _worst_interval(each: Sequence[tuple[float, np.ndarray, np.ndarray]], confidence: float) -> tuple[float, float]:
-    """From each environment's sign error, which is (1 − τ) / 2, and its pairs of runs."""
-    if not each:
+def _worst_interval(taus: Sequence[tuple[float, float]], confidence: float) -> tuple[float, float]:
+    """Of the largest sign error, which is (1 − τ) / 2, from each environment's τ and its variance by chance."""
+    if not taus:
         return np.nan, np.nan
-    taus = [(1 - 2 * error, chance_variance_of_pairs(*runs)) for error, *runs in each]
     # Any environment may be the one that raises the lower end by chance, so they share its risk.
-    reach = deviations(1 - (1 - confidence) / len(each))
+    reach = deviations(1 - (1 - confidence) / len(taus))
     highest = min(tau + reach * variance**0.5 for tau, variance in taus)
     lowest = min(score_interval(*tau, confidence)[0] for tau in taus)
     return max(0, (1 - highest) / 2), min(1, (1 - lowest) / 2)

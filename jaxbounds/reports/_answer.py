@@ -47,9 +47,8 @@ def answer(table: "pd.DataFrame", hyperparameters: Any, gap: str | None) -> Iter
             ax.set_xlabel(cell_text(name), parse_math=False)
         figure.axes[0].set_ylabel(f"gap in {study.gap}")
         yield image(figure, "The gap against the best columns")
-    statistics = [name for name in ("tau", "granulated_tau") if name in scores and scores[name].notna().any()] or [
-        "tau"
-    ]
+    is_granulated = "granulated_tau" in scores and scores["granulated_tau"].notna().any()
+    statistics = ["tau", "granulated_tau"] if is_granulated else ["tau"]
     figure = figure_of(1 + 0.22 * len(scores))
     for statistic, ax in zip(statistics, figure.subplots(1, len(statistics), squeeze=False)[0], strict=True):
         plot.ranking(scores, statistic=statistic, ax=ax)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxbounds._io import local_path
 from jaxbounds.reports._answer import answer
 from jaxbounds.reports._html import figure_of, image, table_of, tag
-from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, read_table
+from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, is_ok, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,7 +73,7 @@ def write_report(
 ) -> None:
     """`more` holds further sections, which need the checkpoints themselves."""
     found, skipped = checked_path(path), table.attrs.get("skipped", {})
-    flagged = (table["status"].astype(str).str.strip().str.lower() != "ok").sum() if "status" in table else 0
+    flagged = sum(not is_ok(status) for status in table.get("status", ()))
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>jaxbounds report</title>',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style></head><body>',

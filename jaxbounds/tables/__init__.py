@@ -1,6 +1,17 @@
 """Result tables on disk, and the journal from which a sweep resumes."""
 
-from jaxbounds.tables._files import FIXED_COLUMNS, LOSS_COLUMNS, Row, as_frame, is_result, numbers, read_table
-from jaxbounds.tables._join import join_tables, records, save_table
+from jaxbounds.tables._files import (
+    FIXED_COLUMNS,
+    LOSS_COLUMNS,
+    Row,
+    as_frame,
+    is_ok,
+    is_result,
+    numbers,
+    read_table,
+    records,
+    table_path,
+)
+from jaxbounds.tables._join import join_tables, save_table
 from jaxbounds.tables._output import Output
-from jaxbounds.tables._settings import NAMES, is_settings_file, settings_by_run
+from jaxbounds.tables._settings import is_settings_source, settings_by_run

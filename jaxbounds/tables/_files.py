@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbounds._io import as_path
+from jaxbounds._io import as_path, local_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,13 +35,18 @@ def is_result(name: Any) -> bool:
     return is_fixed or str(name).startswith(("measures.", "rates.", "bounds.", "curvature.", "jiang."))
 
 
+def is_ok(status: Any) -> bool:
+    """However a spreadsheet has respelled it."""
+    return str(status).strip().lower() == "ok"
+
+
 def as_frame(rows: Sequence[Row], names: Sequence[str]) -> "pd.DataFrame":
     import pandas as pd
 
     def column(name: str) -> Any:
         cells = [row.get(name) for row in rows]
         if name == "status":
-            return ["ok" if str(cell).strip().lower() == "ok" else cell for cell in cells]
+            return ["ok" if is_ok(cell) else cell for cell in cells]
         if name in _TEXT_COLUMNS:
             return cells
         if name == "step":
@@ -54,6 +59,10 @@ def as_frame(rows: Sequence[Row], names: Sequence[str]) -> "pd.DataFrame":
             return cells  # Text that the user added, such as an optimiser's name.
 
     return pd.DataFrame({name: column(name) for name in names})
+
+
+def records(table: "pd.DataFrame") -> list[Any]:
+    return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
 def numbers(name: str, cells: Sequence[Any], *, whole: bool = False) -> list[Any]:
@@ -82,6 +91,16 @@ def _json_cell(cell: Any) -> Any:
     if isinstance(cell, float) and not math.isfinite(cell):
         return None if math.isnan(cell) else str(cell)
     return cell
+
+
+def table_path(path: Path) -> Path:
+    """Where a table may be written."""
+    path = local_path(path, "a table is locked, appended to and renamed, which a bucket does not allow")
+    if path.suffix.lower() not in (".csv", ".json"):
+        raise ValueError(f"output must end in .csv or .json, not '{path.name}'")
+    if path.is_dir():
+        raise ValueError(f"output must be a file, but {path} is a folder")
+    return path
 
 
 def write_table(path: Path, rows: Sequence[Row], names: Sequence[str]) -> None:

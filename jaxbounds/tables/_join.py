@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxbounds._io import local_path
-from jaxbounds.tables._files import LABEL_COLUMNS, as_frame, read_table, write_table
+from jaxbounds.tables._files import LABEL_COLUMNS, as_frame, read_table, records, table_path, write_table
 from jaxbounds.tables._output import is_kept
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def records(table: "pd.DataFrame") -> list[Any]:
-    return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
 def join_tables(paths: Sequence[Path]) -> "pd.DataFrame":
@@ -57,9 +52,7 @@ def _merged(tables: Sequence[Sequence[dict[str, Any]]]) -> list[dict[str, Any]] 
 
 def save_table(path: Path, rows: Sequence[Any], names: Sequence[str], *, replaces: bool = True) -> None:
     """Writes a new file. It replaces only a table with the same columns, and only if `replaces`."""
-    path = local_path(path, "a table is written to a disk")
-    if path.suffix.lower() not in (".csv", ".json"):
-        raise ValueError(f"--output must end in .csv or .json, not '{path.name}'")
+    path = table_path(path)
     if path.exists():
         try:
             is_ours = replaces and list(read_table(path)) == list(names)

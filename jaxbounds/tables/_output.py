@@ -8,8 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxbounds._io import local_path
-from jaxbounds.tables._files import LABEL_COLUMNS, Row, read_table, write_table
+from jaxbounds.tables._files import LABEL_COLUMNS, Row, read_table, records, table_path, write_table
 from jaxbounds.tables._journal import Journal
 
 # A norm differs by about this much when the other columns lead to another way of finding it.
@@ -22,11 +21,7 @@ class Output:
     def __init__(self, path: Path) -> None:
         import filelock
 
-        path = local_path(path, "an output is locked and appended to, which a bucket does not allow")
-        if path.suffix.lower() not in (".csv", ".json"):
-            raise ValueError(f"output must end in .csv or .json, not '{path.name}'")
-        if path.is_dir():
-            raise ValueError(f"output must be a file, but {path} is a folder")
+        path = table_path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path.resolve()
         self._lock = filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"), timeout=0)
@@ -95,7 +90,7 @@ def _earlier_table(path: Path) -> tuple[list[str], list[Any]]:
             raise ValueError(f"{path} is not a table that evaluate wrote: it has no column 'checkpoint'")
     except ValueError as error:
         raise ValueError(f"{error}. It is left as it is; choose another output.") from error
-    return list(table), table.astype(object).where(table.notna(), None).to_dict("records")
+    return list(table), records(table)
 
 
 def _identity(row: Row) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from jaxbounds._base import listed
 from jaxbounds._io import as_path, reading
 
-NAMES = "names"
+_NAMES = "names"
 # Runs that differ only in this are repeats of one setting.
 _SEED = "seed"
 _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -26,26 +26,34 @@ _IN_NAME = re.compile(
 Settings = dict[str, dict[str, Any]]
 
 
-def is_settings_file(given: Any) -> bool:
+def _is_file(given: Any) -> bool:
     return isinstance(given, os.PathLike) or (isinstance(given, str) and given.lower().endswith((".csv", ".json")))
 
 
-def settings_by_run(runs: Collection[str], given: Any, *, with_seed: bool = False) -> Settings:
+def is_settings_source(given: Any) -> bool:
+    """Whether this says where to read hyperparameters, rather than which columns hold them."""
+    return _is_file(given) or (isinstance(given, str) and given == _NAMES)
+
+
+def settings_by_run(runs: Collection[str], given: Any) -> Settings:
     """An entry may be under the run, or under the name of its folder. From a file or names, the seed is dropped."""
     if isinstance(given, Mapping):
-        known, with_seed = given, True
-    elif is_settings_file(given):
+        known = given
+    elif _is_file(given):
         known = _with_numbers(_read(as_path(given)), given)
-    elif isinstance(given, str) and given == NAMES:
+    elif is_settings_source(given):
         known = _from_names(runs)
     else:
-        raise ValueError(f"hyperparameters must be a mapping by run, a .csv or .json file, or '{NAMES}', not {given!r}")
+        raise ValueError(
+            f"hyperparameters must be a mapping by run, a .csv or .json file, or '{_NAMES}', not {given!r}"
+        )
     by_run = {_composed(run): values for run, values in known.items()}
     if not all(isinstance(values, Mapping) for values in by_run.values()):
         raise ValueError("hyperparameters must list column names, or map each run to a mapping {name: value}")
     found = {run: by_run.get(_composed(run), by_run.get(_composed(PurePath(run).name))) for run in runs}
     if absent := [run for run, values in found.items() if values is None]:
         raise ValueError(f"hyperparameters has no entry for the run {listed(absent)}")
+    with_seed = isinstance(given, Mapping)
     return {
         run: {key: value for key, value in (values or {}).items() if with_seed or key.lower() != _SEED}
         for run, values in found.items()

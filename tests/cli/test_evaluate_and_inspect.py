@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import flax.serialization
 import jax
 import numpy as np
 import pytest
@@ -182,6 +183,18 @@ def test_inspect(run):
     assert run("inspect", "runs", "--no-such-option")[0] == 2
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2", "int8", "uint8", "int64", "bool", "complex64"])
+@pytest.mark.parametrize("side", [3, 70])
+def test_inspect_takes_every_type_and_compiles_nothing(run, no_compilation, dtype, side):
+    exponents = np.random.default_rng(0).integers(15 if "float" in dtype else 7, size=(side, side + 1))
+    w = (np.tril(2.0**exponents) * (1j if dtype == "complex64" else 1)).astype(jax.numpy.dtype(dtype))
+    Path("w.msgpack").write_bytes(flax.serialization.msgpack_serialize({"w": w}))
+    with no_compilation():
+        (found,) = json.loads(run("inspect", "w.msgpack", "--json")[1])["weights"]
+    expected = np.linalg.svd(w.astype(np.complex128), compute_uv=False)
+    np.testing.assert_allclose(found["singular_values"], expected, atol=1e-7 * expected[0])
+
+
 def test_a_subtree_and_a_file_that_is_passed_over(run):
     leaves = {f"{part}/layers/{i}/kernel": s * EYE for part, s in (("params", 2), ("ema", 3)) for i in (0, 1)}
     np.savez("state.npz", **leaves)
@@ -276,12 +289,13 @@ def test_inspect_takes_shards_one_matrix_at_a_time(run):
     assert table.effective_rank[0] == pytest.approx(np.exp(-shares @ np.log(shares)))
 
 
-def test_only_a_process_of_its_own_keeps_compiled_programs(run, tmp_path):
+def test_only_a_process_of_its_own_keeps_compiled_programs_and_it_imports_little(run, tmp_path):
     arguments = [*ARGUMENTS, "runs/=1+1", "-c", "measures.distance"]
     run(*arguments)
     assert jax.config.values["jax_compilation_cache_dir"] is None
     variables = {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "true"}
-    subprocess.run(
-        [sys.executable, "-m", "jaxbounds", *arguments, "-o", "2.csv"], env=os.environ | variables, check=True
-    )
+    command = [sys.executable, "-X", "importtime", "-m", "jaxbounds", *arguments, "-o", "2.csv"]
+    imports = subprocess.run(command, env=os.environ | variables, check=True, capture_output=True, text=True).stderr
     assert list(tmp_path.glob("**/jaxbounds/compiled/*"))
+    assert re.search(r"(?m)\| +pandas$", imports)
+    assert not re.findall(r"(?m)\| +(orbax|tensorstore|matplotlib|pooch|safetensors|scipy\.stats)$", imports)
