@@ -63,6 +63,12 @@ def _randomize(tree):
     return jax.tree_util.tree_map_with_path(draw, tree)
 
 
+def random_variables(module, x, **kwargs):
+    """Unlike `module.init`, it compiles nothing."""
+    with lenient():
+        return _randomize(jax.eval_shape(lambda: module.init(jax.random.key(0), x, **kwargs)))
+
+
 def _flat(x):
     return x.reshape(x.shape[0], -1)
 
@@ -85,7 +91,7 @@ def _linen(name, shape, model, *, bare=False, **options):
 
     def builder():
         x = _inputs(shape)
-        variables = _randomize(jax.eval_shape(lambda: module.init(jax.random.key(0), x, **kwargs)))
+        variables = random_variables(module, x, **kwargs)
         params = variables["params"] if bare else variables
         return Case(module, params, x, lambda x: module.apply(variables, x, **kwargs), **options)
 

@@ -14,9 +14,13 @@ from jaxbounds._base import Params, align_paths, differences, named_leaves, repl
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Leaves:
-    """The leaves that a network reads, checked and in its own order."""
+    """The leaves that a network reads, checked and in its own order.
 
-    arrays: tuple[jax.Array, ...]
+    NumPy's arrays stay on the host, in the types that JAX would give them. Before a loop of compiled calls, move them
+    once with `jax.device_put`.
+    """
+
+    arrays: tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Layout:
         return Leaves(tuple(_checked(given[paths[name]], kind, name, role) for name, kind in self.used.items()))
 
 
-def _checked(leaf: Any, kind: jax.ShapeDtypeStruct, name: str, role: str) -> jax.Array:
+def _checked(leaf: Any, kind: jax.ShapeDtypeStruct, name: str, role: str) -> Any:
     shape = np.shape(leaf)
     if shape != kind.shape:
         stacked = len(shape) == len(kind.shape) + 1 and shape[1:] == kind.shape
@@ -72,8 +76,11 @@ def _checked(leaf: Any, kind: jax.ShapeDtypeStruct, name: str, role: str) -> jax
         raise ValueError(f"{role} leaf '{name}' has shape {shape}, but the net was traced with {kind.shape}. {mend}")
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise ValueError(f"{role} leaf '{name}' is only a shape; that suffices for trace, but this needs its values")
-    leaf = jnp.asarray(leaf)
-    if jnp.iscomplexobj(leaf):
+    if type(leaf) in (np.ndarray, float) or isinstance(leaf, np.generic):
+        leaf = np.asarray(leaf, jnp.result_type(leaf))
+    elif not isinstance(leaf, jax.Array):
+        leaf = jnp.asarray(leaf)
+    if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
         raise ValueError(f"{role} leaf '{name}' is complex; only real weights are supported")
     return leaf
 

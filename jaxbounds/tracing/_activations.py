@@ -74,7 +74,8 @@ def _squareplus(b: float) -> Activation | None:
 
 _GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 
-FORMS = (
+# Made of arithmetic and comparisons alone. A model that uses no more is spared the tracing of the others.
+ARITHMETIC_FORMS = (
     *_plain(_RELU, lambda x: jnp.where(x > 0, x, 0), lambda x: jnp.where(x >= 0, x, 0), lambda x: x * (x > 0)),
     Form(lambda x: jnp.where(x < 0, 0, x), lambda: _RELU),
     Form(nn.leaky_relu, _leaky, 1),
@@ -85,6 +86,14 @@ FORMS = (
     Form(jnp.minimum, lambda high: _clip(-math.inf, high), 1),
     Form(lambda x, low, high: jnp.minimum(jnp.maximum(x, low), high), _clip, 2),
     Form(lambda x, low, high: lax.clamp(low, x, high), _clip, 2),
+    *_plain(Activation("soft sign", nn.soft_sign, 1.0, 0.0, odd=True)),
+    *_plain(Activation("hard tanh", nn.hard_tanh, 1.0, 0.0, odd=True)),
+    *_plain(Activation("hard sigmoid", nn.hard_sigmoid, 1 / 6, 0.5)),
+    *_plain(Activation("hard silu", nn.hard_silu, 1.5, 0.0), lambda x: x * nn.relu6(x + 3) / 6),
+    *_plain(Activation("abs", jnp.abs, 1.0, 0.0, homogeneous=True)),
+)
+FORMS = (
+    *ARITHMETIC_FORMS,
     Form(nn.elu, _elu, 1),
     Form(lambda x: jnp.where(x > 0, x, jnp.expm1(x)), lambda: _elu(1.0)),
     Form(lambda x: jnp.where(x > 0, x, jnp.exp(x) - 1), lambda: _elu(1.0)),
@@ -113,12 +122,7 @@ FORMS = (
     ),
     *_plain(Activation("silu", nn.silu, 1.10, 0.0)),
     *_plain(Activation("mish", nn.mish, 1.09, 0.0)),
-    *_plain(Activation("soft sign", nn.soft_sign, 1.0, 0.0, odd=True)),
-    *_plain(Activation("hard tanh", nn.hard_tanh, 1.0, 0.0, odd=True)),
-    *_plain(Activation("hard sigmoid", nn.hard_sigmoid, 1 / 6, 0.5)),
-    *_plain(Activation("hard silu", nn.hard_silu, 1.5, 0.0), lambda x: x * nn.relu6(x + 3) / 6),
     *_plain(Activation("sparse plus", nn.sparse_plus, 1.0, 0.25)),
-    *_plain(Activation("abs", jnp.abs, 1.0, 0.0, homogeneous=True)),
     *_plain(Activation("sin", jnp.sin, 1.0, 0.0, odd=True)),
     *_plain(Activation("cos", jnp.cos, 1.0, 1.0)),
     *_plain(Activation("arctan", jnp.arctan, 1.0, 0.0, odd=True)),

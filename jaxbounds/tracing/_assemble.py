@@ -1,31 +1,25 @@
-"""From the builder's nodes to a finished graph: dead nodes dropped, layers named."""
+"""From the builder's nodes to a finished graph: dead nodes dropped, layers named, batch statistics found."""
 
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxbounds._base import Params
-from jaxbounds.network import Affine, Bias, GraphLayer, Layout, Node, Value, steps_behind
+from jaxbounds.network import Affine, Bias, GraphLayer, Layout, Node, Step, Value, steps_behind
 from jaxbounds.tracing._builder import Builder, Draft
 from jaxbounds.tracing._casts import widened
 from jaxbounds.tracing._constants import is_root
 from jaxbounds.tracing._models import Model
-from jaxbounds.tracing._statistics import batch_statistics
 
 _GENERIC_LEAF_NAMES = {"kernel", "weight", "w", "W", "scale", "embedding", "embeddings"}
 
 
 def assemble(
-    builder: Builder,
-    last: int,
-    output: Value,
-    params: Params,
-    arguments: Mapping[str, Value],
-    model: Model,
+    builder: Builder, last: int, output: Value, params: Params, arguments: Mapping[str, Value], model: Model
 ) -> dict[str, Any]:
     """The fields of a `Graph` that its nodes decide."""
     labels, live = model.labels, {last}
@@ -65,7 +59,7 @@ def assemble(
         "layout": layout,
         "arguments": tuple(used.values()),
         "frozen_statistics": frozen_statistics,
-        "statistics": batch_statistics(steps, layers),
+        "statistics": _batch_statistics(steps, layers),
     }
 
 
@@ -89,3 +83,33 @@ def _numbered(names: Sequence[str]) -> list[str]:
         numbered.append(f"{name}[{seen[name]}]" if totals[name] > 1 else name)
         seen[name] += 1
     return numbered
+
+
+def _batch_statistics(steps: Sequence[Step], layers: Sequence[GraphLayer]) -> frozenset[str]:
+    """By their use: a variance is a leaf whose root is taken, and a mean is subtracted and divided by that root."""
+    variances = frozenset().union(
+        *(step.inputs[0].leaves for step in steps if is_root(step) and _is_leaf(step.inputs[0]))
+    )
+
+    def means(value: Value, negative: bool, normalized: bool) -> Iterator[str]:
+        if (step := value.step) is None:
+            yield from value.leaves if negative and normalized else ()
+            return
+        for place, source in enumerate(step.inputs):
+            flips = step.name == "neg" or (step.name, place) == ("sub", 1)
+            divides = step.name in ("mul", "div") and step.inputs[1 - place].leaves & variances
+            yield from means(source, negative != flips, normalized or bool(divides))
+
+    normalizing = [layer for layer in layers if layer.bias is not None and layer.kernel.leaves & variances]
+    found = ({*means(layer.bias, False, False)} - layer.kernel.leaves for layer in normalizing)  # type: ignore[arg-type]
+    return variances.union(*found)
+
+
+def _is_leaf(value: Value) -> bool:
+    """Whether it is one leaf, at most rearranged and raised by a constant, unlike weight norm's sum of squares."""
+    while (step := value.step) is not None:
+        sources = [source for source in step.inputs if source.leaves]
+        if len(sources) != 1 or step.name.startswith(("reduce_", "dot_general", "integer_pow", "square", "exp")):
+            return False
+        (value,) = sources
+    return True

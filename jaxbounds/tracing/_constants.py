@@ -2,14 +2,16 @@
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import without_mesh
-from jaxbounds.network import Step, Value, compute
+from jaxbounds.network import Step, Value, compute, steps_behind
+from jaxbounds.tracing._casts import widened
 
 MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "rev", "split", "unstack", "concatenate"}
 MOVES |= {"stack", "pad", "gather", "dynamic_slice", "tile"}
@@ -50,26 +52,30 @@ def array_of(value: Value) -> np.ndarray:
     if root.constant is not None and math.prod(root.shape) == 1:
         array = np.reshape(root.constant, (1,) * len(value.shape))
     else:
-        array = _unrepeated(value)
+        (array,) = fixed_arrays([value], {})
     array = collapsed(array)
     return array.astype(np.float64) if is_float(value) else array
 
 
-def _unrepeated(value: Value) -> np.ndarray:
-    """An attention mask is repeated for every head, and those copies are never made."""
-    if value.step is not None and value.step.name == "broadcast_in_dim":
-        array, axes = _unrepeated(value.step.inputs[0]), value.step.options["broadcast_dimensions"]
-        sizes = dict(zip(axes, array.shape, strict=True))
-        return array.transpose(np.argsort(axes)).reshape([sizes.get(axis, 1) for axis in range(len(value.shape))])
+def fixed_arrays(values: Sequence[Value], arguments: Mapping[Value, Any]) -> list[np.ndarray]:
+    """`compute`, at once and on the host. Counts start in NumPy, as constants do, so that little is compiled."""
+    counts = {step.outputs[0]: _iota(step) for step in steps_behind(values, arguments) if step.name == "iota"}
     with jax.ensure_compile_time_eval(), without_mesh():
-        return np.asarray(compute([value], {})[0])
+        return list(map(np.asarray, compute(values, {**counts, **arguments})))
+
+
+def _iota(step: Step) -> np.ndarray:
+    (result,) = step.outputs
+    counts = np.indices(result.shape, sparse=True)[step.options["dimension"]]
+    return np.broadcast_to(counts.astype(widened(result.dtype)), result.shape)
 
 
 def collapsed(array: np.ndarray) -> np.ndarray:
     """The array with each axis along which it does not vary cut to size 1."""
     for axis in range(array.ndim):
         first = array[(slice(None),) * axis + (slice(1),)]
-        if (array == first).all():
+        # An attention mask is repeated for every head, and those copies are never made.
+        if array.strides[axis] == 0 or (array == first).all():
             array = first
     return array
 

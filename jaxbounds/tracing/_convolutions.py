@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxbounds.tracing._jaxprs import equations, evaluate, replace_equations
+from jaxbounds.tracing._jaxprs import equations, evaluate, make_jaxpr, map_jaxprs
 
 
 def with_plain_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -17,12 +17,21 @@ def with_plain_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         program, kinds = jax.make_jaxpr(function, return_shape=True)(*args)
         if any(map(_is_unusual, equations(program))):
-            program = replace_equations(
-                program, lambda e: functools.partial(_plain, e.params) if _is_unusual(e) else None
-            )
+            program = map_jaxprs(_rewritten, program)
         return jax.tree.unflatten(jax.tree.structure(kinds), evaluate(program, jax.tree.leaves(args)))
 
     return call
+
+
+def _rewritten(program: Any) -> Any:
+    def rewrite(equation: Any) -> Any:
+        if not _is_unusual(equation):
+            return equation.replace(params=map_jaxprs(_rewritten, dict(equation.params)))
+        plain = jax.jit(functools.partial(_plain, equation.params))
+        (call,) = make_jaxpr(plain, [variable.aval for variable in equation.invars]).eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+
+    return program.replace(eqns=list(map(rewrite, program.eqns)))
 
 
 def _usual(rank: int) -> lax.ConvDimensionNumbers:

@@ -19,15 +19,19 @@ def options_text(step: Step) -> str:
     return str(sorted((key, str(option)) for key, option in step.options.items() if key not in _INCIDENTAL))
 
 
+def numbers_in(array: Any) -> np.ndarray:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array)
+
+
 def digest(output: Value, arguments: Sequence[Value], extra: object) -> str:
     """A hash of everything that decides the function: steps, options, shapes and the constants' bytes."""
     hasher = hashlib.sha256(repr(extra).encode())
     numbers = {value: number for number, value in enumerate(arguments)}
 
     def add_array(array: Any) -> None:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            array = jax.random.key_data(array)
-        hasher.update(f"{array.dtype}{array.shape}".encode() + np.asarray(array).tobytes())
+        array = numbers_in(array)
+        hasher.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
 
     def add_nested_constants(options: Mapping[str, Any]) -> None:
         for program in subprograms(options):

@@ -7,20 +7,72 @@ experts, by an index or by gates.
 import functools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbounds.network import Step, Value, steps_behind
-from jaxbounds.tracing._axes import Axes, dot_labels, long_axes
+from jaxbounds.network import Shape, Step, Value, steps_behind
 from jaxbounds.tracing._constants import is_root
 from jaxbounds.tracing._flatten import rewrite
 from jaxbounds.tracing._layer_rules import looked_up_axis
 
-Labels = Sequence[int]
+_Axis = tuple[Value, int]
+
+
+def long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size > 1]
+
+
+def dot_labels(step: Step) -> tuple[list[int], list[int], list[int]]:
+    """A `dot_general` as an einsum: a label for each axis of its two operands and of its result."""
+    (summed, their_summed), (paired, their_paired) = step.options["dimension_numbers"]
+    left = list(range(len(step.inputs[0].shape)))
+    shared = dict(zip((*their_summed, *their_paired), (*summed, *paired), strict=True))
+    right = [shared.get(axis, len(left) + axis) for axis in range(len(step.inputs[1].shape))]
+    return left, right, [*paired, *(label for label in left + right if label not in shared.values())]
+
+
+class Axes:
+    """Which axes are one and the same, as an index is in an einsum. A step that does not keep one whole starts anew."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._parents: dict[_Axis, _Axis] = {}
+        for step in steps:
+            for first, second in _same_axes(step):
+                if first[0].shape[first[1]] == second[0].shape[second[1]] > 1:
+                    self._parents[self.of(*second)] = self.of(*first)
+
+    def of(self, value: Value, axis: int) -> _Axis:
+        """The one axis that stands for all those that are the same as this."""
+        found = value, axis
+        while (parent := self._parents.get(found, found)) != found:
+            found = parent
+        self._parents[value, axis] = found
+        return found
+
+
+def _same_axes(step: Step) -> Iterator[tuple[_Axis, _Axis]]:
+    result, options = step.outputs[0], step.options
+    if step.name == "dot_general":
+        first: dict[int, _Axis] = {}
+        for value, labels in zip((*step.inputs, result), dot_labels(step), strict=True):
+            yield from ((first.setdefault(label, (value, axis)), (value, axis)) for axis, label in enumerate(labels))
+        return
+    for value in step.inputs:
+        ours, theirs = list(range(len(value.shape))), list(range(len(result.shape)))
+        if step.name == "transpose":
+            ours = options["permutation"]
+        elif step.name == "broadcast_in_dim":
+            theirs = options["broadcast_dimensions"]
+        elif "axes" in options:
+            ours = [axis for axis in ours if axis not in options["axes"]]
+        elif step.name in ("reshape", "squeeze"):
+            ours, theirs = long_axes(value.shape), long_axes(result.shape)
+        if len(ours) == len(theirs):
+            yield from (((value, a), (result, b)) for a, b in zip(ours, theirs, strict=True))
 
 
 def split_experts(output: Value) -> None:
@@ -36,8 +88,9 @@ def split_experts(output: Value) -> None:
     steps = steps_behind([output])
     gated = [(step, side) for step in products if step in steps and step.name == "dot_general" for side in (0, 1)]
     stacks = [(step, side, step.inputs[side]) for step, side in gated if _is_stack(step.inputs[side])]
+    meetings = [s for s in steps if s.name in ("gather", "mul", "dot_general") and all(v.on_input for v in s.inputs)]
     # An expert's first matrix is chosen along the same axis as its last.
-    chosen = {axes.of(stack, axis) for *_, stack in stacks if (axis := _gated_axis(stack, steps, axes)) is not None}
+    chosen = {_gated_axis(stack, meetings, axes) for *_, stack in stacks}
     for step, side, stack in stacks:
         for axis in [axis for axis in long_axes(stack.shape) if axes.of(stack, axis) in chosen][:1]:
             _split_gated(step, side, axis)
@@ -51,7 +104,7 @@ def _einsum(*operands: Any) -> jax.Array:
     return jnp.einsum(*operands, precision=lax.Precision.HIGHEST)
 
 
-def _without(labels: Labels, label: int) -> list[int]:
+def _without(labels: Sequence[int], label: int) -> list[int]:
     return [other for other in labels if other != label]
 
 
@@ -139,23 +192,17 @@ def _selection(step: Step) -> tuple[Value, int, Value, Any, Sequence[int]] | Non
     return step.inputs[side], summed[side][0], step.inputs[1 - side], gates_of, matrix_axes
 
 
-def _gated_axis(stack: Value, steps: Sequence[Step], axes: Axes) -> int | None:
-    """The axis of a stack along which the results are picked by the input, or weighted by gates."""
-    own = {axes.of(stack, axis): axis for axis in long_axes(stack.shape)}
-    for step in steps:
-        if len(step.inputs) == 2 and all(value.on_input for value in step.inputs):
-            for kind in _chosen_along(step, set(own), axes):
-                return own[kind]
-    return None
+def _gated_axis(stack: Value, steps: Sequence[Step], axes: Axes) -> _Axis | None:
+    """The axis of a stack along which one of the steps picks the results by the input, or weights them by gates."""
+    own = {axes.of(stack, axis) for axis in long_axes(stack.shape)}
+    return next((axis for step in steps for axis in _chosen_along(step, own, axes)), None)
 
 
-def _chosen_along(step: Step, own: set[Hashable], axes: Axes) -> set[Hashable]:
+def _chosen_along(step: Step, own: set[_Axis], axes: Axes) -> set[_Axis]:
     first, second = ({axes.of(value, axis) for axis in long_axes(value.shape)} & own for value in step.inputs)
     if step.name == "gather":
         picked = {axes.of(step.inputs[0], axis) for axis in step.options["dimension_numbers"].start_index_map} & own
         return picked if first - picked else set()
-    if step.name not in ("mul", "dot_general"):
-        return set()
     readings = [(step.inputs[0], first, second), (step.inputs[1], second, first)]
     if len(first) == len(second) == 1:
         readings.sort(key=lambda reading: _gate_score(reading[0]), reverse=True)

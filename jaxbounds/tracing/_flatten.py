@@ -99,7 +99,7 @@ def _runner(equation: Any) -> Callable[..., Sequence[Any]]:
 
 def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
     new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+    return np.broadcast_to(np.expand_dims(x.transpose(np.argsort(broadcast_dimensions)), new_axes), shape)
 
 
 def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
@@ -118,6 +118,18 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "mul": lambda x, y, out_dtype=None: np.multiply(x, y, dtype=out_dtype),
     "rsqrt": lambda x, **_: 1 / np.sqrt(x),
 }
+# And what constants are made with, by the kind of the operands. For other kinds NumPy's result may not be JAX's.
+_BY_KIND: dict[str, dict[str, Callable[..., Any]]] = {
+    "f": {"neg": np.negative, "div": np.divide, "sqrt": lambda x, **_: np.sqrt(x)},
+    "i": {"eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+}
+
+
+def _in_numpy(name: str, dtypes: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any] | None:
+    kind = getattr(dtypes[0], "kind", "") if dtypes else ""
+    if name == "convert_element_type" and kind + getattr(options["new_dtype"], "kind", "") in ("ff", "if", "bf", "ii"):
+        return lambda x, new_dtype, **_: x.astype(new_dtype)
+    return _IN_NUMPY.get(name) or _BY_KIND.get(kind, {}).get(name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,10 +142,11 @@ class _Primitive:
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         cast = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(arrays, self.dtypes, strict=True)]
-        if (on_host := _IN_NUMPY.get(self.primitive.name)) and not any_in_jax(cast):
+        options = dict(self.options)
+        if not any_in_jax(cast) and (on_host := _in_numpy(self.primitive.name, self.dtypes, options)):
             with np.errstate(all="ignore"):
-                return [np.asarray(on_host(*cast, **dict(self.options)))]
-        result = self.primitive.bind(*cast, **dict(self.options))
+                return [np.asarray(on_host(*cast, **options))]
+        result = self.primitive.bind(*cast, **options)
         return result if self.primitive.multiple_results else [result]
 
 

@@ -63,24 +63,25 @@ def require_no_effects(program: Any) -> None:
             )
 
 
+def map_jaxprs(change: Callable[[core.Jaxpr], core.Jaxpr], holder: Any) -> Any:
+    """Changes a jaxpr, open or closed, or each one in an equation's options."""
+    if isinstance(holder, core.Jaxpr | core.ClosedJaxpr):
+        inner = getattr(holder, "jaxpr", holder)
+        return change(inner) if inner is holder else holder.replace(jaxpr=change(inner))
+    if type(holder) is dict:
+        return {key: map_jaxprs(change, option) for key, option in holder.items()}
+    return tuple(map_jaxprs(change, option) for option in holder) if type(holder) is tuple else holder
+
+
 def exact_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """An equation's options, with no sharding and the highest precision, also in its branches and loops."""
-
-    def exact(option: Any) -> Any:
-        if isinstance(option, core.Jaxpr | core.ClosedJaxpr):
-            return _exact(option)
-        return tuple(map(exact, option)) if type(option) is tuple else option
-
     precision = {"precision": (lax.Precision.HIGHEST, lax.Precision.HIGHEST)} if "precision" in options else {}
     unplaced = dict.fromkeys({"sharding", "out_sharding"} & options.keys())
-    return {key: exact(option) for key, option in options.items()} | precision | unplaced
+    return map_jaxprs(_exact, dict(options)) | precision | unplaced
 
 
 def _exact(program: Any) -> Any:
     """Without its prints, too, which would otherwise be repeated for every example."""
-    inner = getattr(program, "jaxpr", program)
-    if inner is not program:
-        return program.replace(jaxpr=_exact(inner))
     kept = [
         equation.replace(primitive=lax.copy_p, params={})
         if equation.primitive.name in ("sharding_constraint", "reshard")
@@ -89,26 +90,6 @@ def _exact(program: Any) -> Any:
         if equation.outvars
     ]
     return program.replace(eqns=kept, effects=frozenset(program.effects) - _printing())
-
-
-def replace_equations(program: Any, rule: Callable[[Any], Callable[..., Any] | None]) -> Any:
-    """The program in which each equation for which `rule` gives a function calls that instead."""
-
-    def inside(option: Any) -> Any:
-        if isinstance(option, core.Jaxpr | core.ClosedJaxpr):
-            return replace_equations(option, rule)
-        return tuple(map(inside, option)) if type(option) is tuple else option
-
-    def replaced(equation: Any) -> Any:
-        if (function := rule(equation)) is None:
-            return equation.replace(params={key: inside(option) for key, option in equation.params.items()})
-        (call,) = make_jaxpr(jax.jit(function), [variable.aval for variable in equation.invars]).eqns
-        return equation.replace(primitive=call.primitive, params=call.params)
-
-    inner = getattr(program, "jaxpr", program)
-    if inner is not program:
-        return program.replace(jaxpr=replace_equations(inner, rule))
-    return program.replace(eqns=list(map(replaced, program.eqns)))
 
 
 def evaluate(program: Any, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -121,7 +102,7 @@ def runner(program: Any) -> Callable[..., jax.Array]:
     def run(*arrays: Any) -> jax.Array:
         pairs = zip(arrays, program.in_avals, strict=True)
         cast = [array if array.dtype == kind.dtype else array.astype(kind.dtype) for array, kind in pairs]
-        return evaluate(_exact(program), cast)[0]
+        return evaluate(map_jaxprs(_exact, program), cast)[0]
 
     return run
 

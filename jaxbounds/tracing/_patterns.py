@@ -10,19 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds.network import Step, Value, compute, steps_behind
-from jaxbounds.tracing._activations import ELEMENTWISE_ADVICE, FORMS, Form
-from jaxbounds.tracing._constants import is_float, number_of, undecorated
+from jaxbounds.network import Step, Value, steps_behind
+from jaxbounds.tracing._activations import ARITHMETIC_FORMS, ELEMENTWISE_ADVICE, FORMS, Form
+from jaxbounds.tracing._constants import fixed_arrays, is_float, number_of, undecorated
 from jaxbounds.tracing._flatten import flatten
 
 Binding = dict[Value, Value | float]
 
 _COMMUTATIVE = {"add", "mul", "max", "min", "eq", "ne"}
 _COMPARED_OPTIONS = ("y", "axes", "broadcast_dimensions", "shape", "new_dtype", "rounding_method")
-_ELEMENTWISE = _COMMUTATIVE | set(
-    """sub div neg abs sign pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic tanh sin cos tan
-    asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc erf_inv floor ceil round rem clamp select_n lt le gt ge
-    and or not is_finite convert_element_type""".split()  # noqa: SIM905
+_ARITHMETIC = _COMMUTATIVE | {"sub", "div", "neg", "abs", "clamp", "select_n", "lt", "le", "gt", "ge"}
+_ELEMENTWISE = _ARITHMETIC | set(
+    """sign pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic tanh sin cos tan asin acos atan
+    atan2 sinh cosh asinh acosh atanh erf erfc erf_inv floor ceil round rem and or not is_finite
+    convert_element_type""".split()  # noqa: SIM905
 )
 
 
@@ -44,10 +45,7 @@ class _Pattern:
         derived = {ours: met for ours, met in binding.items() if isinstance(met, float) and ours not in self.parameters}
         if not binding.keys() >= set(self.parameters):
             return False
-        if not derived:
-            return True
-        with jax.ensure_compile_time_eval():
-            arrays = compute(list(derived), {ours: np.asarray(binding[ours], ours.dtype) for ours in self.parameters})
+        arrays = fixed_arrays(list(derived), {ours: np.asarray(binding[ours], ours.dtype) for ours in self.parameters})
         pairs = zip(arrays, derived.values(), strict=True)
         return all(np.allclose(array, met, rtol=2e-7, atol=0) for array, met in pairs)
 
@@ -106,23 +104,24 @@ def _elementwise_pattern(form: Form, dtype: Any = float) -> _Pattern:
 
 
 @functools.cache
-def _known_patterns(dtype: Any) -> list[tuple[Form, _Pattern]]:
+def _known_patterns(dtype: Any, *, arithmetic: bool) -> list[tuple[Form, _Pattern]]:
     """Longest first. Traced in the model's own type too, since some of JAX's functions choose constants by type."""
-    dtypes = dict.fromkeys([jnp.result_type(float), dtype])
-    pairs = [(form, _elementwise_pattern(form, kind)) for kind in dtypes for form in FORMS]
+    dtypes, forms = dict.fromkeys([jnp.result_type(float), dtype]), ARITHMETIC_FORMS if arithmetic else FORMS
+    pairs = [(form, _elementwise_pattern(form, kind)) for kind in dtypes for form in forms]
     return sorted(pairs, key=lambda pair: -len(pair[1].steps))
 
 
 def fuse_activations(output: Value, declared: Sequence[Form]) -> None:
     """Rewrites the program in place, so that each activation is one step, named `activation`."""
     custom = [(form, pattern) for form in declared if (pattern := _elementwise_pattern(form)).steps]
-    needed = {output}
+    steps, needed = steps_behind([output]), {output}
+    arithmetic = {step.name for step in steps if step.outputs[0].on_input} & _ELEMENTWISE <= _ARITHMETIC
     # From the end, so that a whole gelu is found before the tanh inside it.
-    for step in reversed(steps_behind([output])):
+    for step in reversed(steps):
         if needed.isdisjoint(step.outputs):
             continue
         if step.name in _ELEMENTWISE and step.outputs[0].on_input and is_float(step.outputs[0]):
-            _fuse(step, custom + _known_patterns(step.outputs[0].dtype))
+            _fuse(step, custom + _known_patterns(step.outputs[0].dtype, arithmetic=arithmetic))
         needed.update(step.inputs)
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import as_float
-from jaxbounds.network import Add, Mask, MaxPool, Scale, Sort, Step, SumPool, Windows, compute, derive
+from jaxbounds.network import Add, Mask, MaxPool, Scale, Sort, Step, SumPool, Windows, derive
 from jaxbounds.tracing import _layer_rules
 from jaxbounds.tracing._builder import Builder, Flow
-from jaxbounds.tracing._constants import array_of, is_fixed, is_float, number_of
+from jaxbounds.tracing._constants import array_of, fixed_arrays, is_fixed, is_float, number_of
 from jaxbounds.tracing._elementwise import Adjustment, adjust
 
 Rule = Callable[[Builder, Step, Sequence[Flow]], Flow | list[Flow] | None]
@@ -146,9 +146,8 @@ def _pick(builder: Builder, step: Step, flows: Sequence[Flow]) -> Flow | None:
     size = math.prod(source.shape)
     if not all(map(is_fixed, positions)) or not is_float(source) or size >= 2**24:
         return None
-    with jax.ensure_compile_time_eval():
-        numbers = np.arange(size, dtype=np.float32).reshape(source.shape)
-        first, second = (np.asarray(step.function(numbers + k, *compute(positions, {}))[0]).ravel() for k in (0, 1))
+    numbers = np.arange(size, dtype=np.float32).reshape(source.shape)
+    first, second = (fixed_arrays(step.outputs, {source: numbers + k})[0].ravel() for k in (0, 1))
     # An entry that did not follow its source is a fill value for an index out of range.
     copied = second == first + 1
     if not (copied | (first == 0)).all():

@@ -16,13 +16,14 @@ import numpy as np
 from jaxbounds._base import UnsupportedError
 from jaxbounds.network import Step, Value, steps_behind
 from jaxbounds.tracing._constants import collapsed, is_float, undecorated
-from jaxbounds.tracing._digest import options_text
+from jaxbounds.tracing._digest import numbers_in, options_text
 from jaxbounds.tracing._models import Program
 
 _LARGE_ENTRIES, _LARGE_SIZES = 2**24, (64, 2**17)
 _MOST_TRIED_ENTRIES = 2**27
 # JAX leaves these out, or adds them, where an axis has one entry.
 _RESHAPES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "convert_element_type"}
+_INDEXING = {"gather", "dynamic_slice", "dynamic_update_slice", "while", "cond"}
 _WHOLE_NUMBER = re.compile(r"(?<![\w.])\d+(?![\w.])")
 
 
@@ -56,16 +57,14 @@ def _reaches_along_batch(program: Program) -> bool:
     def batch_axes(value: Value) -> int:
         return sum(size % batch == 0 for size in value.shape if size)
 
-    return any(
-        step.name.startswith(("scatter", "dynamic_update_slice"))
-        or (not step.outputs[0].on_input and any(batch_axes(v) > batch_axes(step.outputs[0]) for v in step.inputs))
-        or (
-            step.name.startswith(("cum", "reduce_window"))
-            and not step.outputs[0].on_input
-            and batch_axes(step.outputs[0])
-        )
-        for step in steps_behind([program.output])
-    )
+    def reaches(step: Step) -> bool:
+        if step.name.startswith(("scatter", "dynamic_update_slice")):
+            return True
+        kept = batch_axes(step.outputs[0])
+        runs_along = kept > 0 and step.name.startswith(("cum", "reduce_window"))
+        return not step.outputs[0].on_input and (runs_along or any(batch_axes(v) > kept for v in step.inputs))
+
+    return any(map(reaches, steps_behind([program.output])))
 
 
 def _dependence(size: int) -> ValueError:
@@ -85,9 +84,6 @@ def fixed_numbers(output: Value) -> set[float]:
     return {number for number in numbers if not math.isnan(number)}
 
 
-_INDEXING = {"gather", "dynamic_slice", "dynamic_update_slice", "while", "cond"}
-
-
 def _is_real(value: Value) -> bool:
     return is_float(value) or jnp.issubdtype(value.dtype, jnp.integer)
 
@@ -96,10 +92,7 @@ def _content(value: Value) -> Any:
     """Equal for constants that differ only in how often they are repeated."""
     if value.constant is None or value.learned:
         return value.on_input or sorted(value.leaves)
-    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return zlib.crc32(
-        collapsed(np.asarray(jax.random.key_data(value.constant) if is_key else value.constant)).tobytes()
-    )
+    return zlib.crc32(collapsed(numbers_in(value.constant)).tobytes())
 
 
 def _outline(output: Value) -> int:
@@ -139,12 +132,10 @@ def _agree(single: Program, batched: Program, arguments: Mapping[str, Value]) ->
     rng = np.random.default_rng(0)
 
     def draw(value: Value) -> Any:
+        if not _is_real(value):
+            return jnp.ones(value.shape, value.dtype)
         if not is_float(value):
-            return (
-                rng.integers(2, size=value.shape).astype(value.dtype)
-                if _is_real(value)
-                else jnp.ones(value.shape, value.dtype)
-            )
+            return rng.integers(2, size=value.shape).astype(value.dtype)
         if value.on_input:
             return rng.standard_normal(value.shape, np.float32)
         # A vector may be a variance.

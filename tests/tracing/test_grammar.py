@@ -81,8 +81,9 @@ def test_the_graph_is_the_model_and_the_bound_holds(programs, seed):
     def both(params):
         with lenient():
             own = model(params, x), jax.vmap(jax.jacfwd(lambda one: model(params, one[None])))(x)
-        return *own, net.apply(params, x), jb.measures.lipschitz(net, params, upper=True).value
+        return *own, net.apply(params, x)
 
-    logits, jacobians, found, bound = both(params)
+    logits, jacobians, found = both(params)
+    bound = jb.measures.lipschitz(net, params, upper=True).value
     assert_allclose(found, logits, atol=1e-4 * np.abs(logits).max())
     assert np.linalg.norm(np.float64(jacobians).reshape(32, 16, 16), 2, (1, 2)).max() <= bound * (1 + 1e-6)

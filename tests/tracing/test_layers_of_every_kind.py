@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxbounds as jb
 from tests.nets import lenient
+from tests.zoo import random_variables
 
 RNG = np.random.default_rng(0)
 TOKENS = RNG.integers(50, size=(20, 5))
@@ -21,7 +22,7 @@ def normal(**shapes):
 
 
 def traced(model, x):
-    params = lenient()(model.init)(jax.random.key(0), x)
+    params = random_variables(model, x)
     return jb.trace(model, params, x), params
 
 
@@ -64,7 +65,7 @@ def test_each_expert_is_a_layer(experts):
     net = jb.trace(model, params, X)
     norms = dict(zip(net.layer_names, jb.spectral_norms(net, params), strict=True))
     assert_allclose([norms[f"up[{e}]"] for e in range(3)], np.linalg.norm(params["up"], 2, (1, 2)), rtol=1e-4)
-    assert_allclose(net.apply(params, X), lenient()(model)(params, X), atol=1e-4)
+    assert_allclose(net.apply(params, X), lenient()(jax.jit(model))(params, X), atol=1e-4)
     assert np.linalg.matrix_rank(jb.truncate(net, params, rank=1)["up"], 1e-4).tolist() == [1, 1, 1]
 
 
@@ -76,7 +77,7 @@ def test_both_matrices_of_gated_experts_are_layers():
     params = normal(router=(4, 2), up=(2, 4, 6), down=(2, 6, 4))
     net = jb.trace(model, params, SEQUENCES)
     assert set(net.layer_names) == {"router", "up[0]", "up[1]", "down[0]", "down[1]"}
-    assert_allclose(net.apply(params, SEQUENCES), model(params, SEQUENCES), atol=1e-4)
+    assert_allclose(net.apply(params, SEQUENCES), jax.jit(model)(params, SEQUENCES), atol=1e-4)
 
 
 def test_queries_that_share_one_key_are_not_experts():
@@ -95,7 +96,6 @@ def test_attention_heads_are_not_experts():
 @pytest.mark.parametrize("norm", [nn.LayerNorm(), nn.RMSNorm(), nn.GroupNorm(2)])
 def test_a_normalization_is_one_diagonal_layer(norm):
     net, params = traced(nn.Sequential([norm]), SEQUENCES)
-    params = jax.tree.map(lambda leaf: RNG.normal(size=leaf.shape).astype(np.float32), params)
     ((layer,), own) = jb.layers(net, params), params["params"]["layers_0"]
     assert (layer.name, layer.kind, net.left_out) == ("layers_0", "diagonal", ())
     assert_allclose(layer.kernel, own["scale"])
@@ -150,4 +150,5 @@ def test_no_leaf_is_known_by_its_name(name):
 def test_linen_variables_with_statistics_alone():
     net, params = traced(nn.BatchNorm(True, use_bias=False, use_scale=False), X)
     assert list(params) == ["batch_stats"]
-    assert jb.measures.lipschitz(net, params).value == pytest.approx(1, abs=1e-4)
+    steepest = float(np.min(params["batch_stats"]["var"])) ** -0.5
+    assert jb.measures.lipschitz(net, params).value == pytest.approx(steepest, rel=1e-4)

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import jaxbounds as jb
 from jaxbounds.network import Activation
 from tests.nets import lenient
+from tests.zoo import random_variables
 
 W = np.eye(4, dtype=np.float32)
 X = np.random.default_rng(0).normal(size=(100, 4)).astype(np.float32)
@@ -141,7 +142,7 @@ def test_a_misreading_of_any_cause_is_flagged():
 
 def test_mixed_precision_is_no_misreading():
     model = nn.Sequential([part for _ in range(6) for part in (nn.Dense(4, dtype=jnp.bfloat16), nn.gelu)])
-    params = lenient()(model.init)(jax.random.key(0), X)
+    params = random_variables(model, X)
     assert jb.observe(jb.trace(model, params, X), params, X, Y).status == 0
 
 
@@ -191,7 +192,7 @@ def test_calls_of_every_kind_are_opened(inner):
 
 def test_a_convolution_over_no_axes():
     model = nn.Conv(3, ())
-    params = lenient()(model.init)(jax.random.key(0), X)
+    params = random_variables(model, X)
     norm = np.linalg.norm(np.float64(params["params"]["kernel"]), 2)
     assert jb.measures.lipschitz(jb.trace(model, params, X), params).value == pytest.approx(norm, rel=1e-4)
 
@@ -229,20 +230,21 @@ def test_nnx_variables_that_are_references():
     assert_allclose(net.apply(nnx.state(model), X), lenient()(model)(X), atol=1e-5)
 
 
-@pytest.mark.parametrize("sign", [-1, 1])
-def test_bounds_hold_where_the_logarithm_is_as_inexact_as_a_tpu_s(sign):
+def test_bounds_hold_where_the_logarithm_is_as_inexact_as_a_tpu_s():
     kernel, exact = np.random.default_rng(0).normal(size=(3, 3, 2, 2)).astype(np.float32), (jnp.log, jnp.log1p)
 
     def results():
-        jax.clear_caches()
         net = jb.trace(lambda w, x: x @ w, W, X)
         sample = jb.observe(net, 50 * W, X, np.where(np.arange(100) < 10, 0, Y))
         found = [jb.bounds.holdout(net, 50 * W, sample), jb.bounds.spectral_margin(net, 50 * W, sample, margin=1)]
         return np.array([*(b.log_gap for b in found), np.log(jb.linalg.conv_norm_upper(50 * kernel, (8, 8)))])
 
-    truth, off = results(), 1 + sign * 4030 * 2.0**-23
-    with mock.patch.multiple(jnp, log=lambda x: exact[0](x) * off, log1p=lambda x: exact[1](x) * off):
-        inexact = results()
+    def inexact(off):
+        jax.clear_caches()
+        with mock.patch.multiple(jnp, log=lambda x: exact[0](x) * off, log1p=lambda x: exact[1](x) * off):
+            return results()
+
+    truth, found = results(), np.stack([inexact(1 + sign * 4030 * 2.0**-23) for sign in (-1, 1)])
     jax.clear_caches()
-    assert (inexact >= truth).all()
-    assert (inexact <= truth + 0.5).all()
+    assert (found >= truth).all()
+    assert (found <= truth + 0.5).all()

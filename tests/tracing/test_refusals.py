@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxbounds as jb
+from tests.zoo import random_variables
 
 PARAMS = {"w": np.eye(4, dtype=np.float32)}
 X = np.ones((1, 4), np.float32)
@@ -93,7 +94,7 @@ def test_training_mode(layer):
 def test_no_gain_but_margins_and_norms(middle, message):
     model = nn.Sequential([nn.Dense(4), middle, lambda x: x.mean(1), nn.Dense(3)])
     x, y = np.random.default_rng(0).normal(size=(6, 5, 4)).astype(np.float32), np.arange(6) % 3
-    params = jax.jit(model.init)(KEY, x)
+    params = random_variables(model, x)
     net = jb.trace(model, params, x)
     sample = jb.observe(net, params, x, y)
     logits = np.array(jax.jit(model.apply)(params, x))

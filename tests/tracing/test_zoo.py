@@ -43,15 +43,9 @@ def traced(name):
     return case, jb.trace(case.model, case.params, case.x[:1], call_kwargs=case.call_kwargs)
 
 
-@functools.cache
-def own_logits(name):
-    case = zoo.build(name)
-    return np.asarray(quick_jit(case.run)(case.x), np.float64)
-
-
 def on_params(case, function):
     arrays, rest = eqx.partition(case.params, eqx.is_array)  # Equinox modules hold functions too
-    return quick_jit(lambda arrays: function(eqx.combine(arrays, rest)))(arrays)
+    return quick_jit(lambda arrays, x: function(eqx.combine(arrays, rest), x))(arrays, case.x)
 
 
 def largest_jacobian_norm(case, population=64, rounds=12):
@@ -72,8 +66,8 @@ def largest_jacobian_norm(case, population=64, rounds=12):
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_graph_reproduces_the_logits(name):
     case, net = traced(name)
-    expected = own_logits(name)
-    logits = np.asarray(on_params(case, lambda params: net.apply(params, case.x)), np.float64)
+    both = on_params(case, lambda params, x: (case.run(x), net.apply(params, x)))
+    expected, logits = (np.asarray(each, np.float64) for each in both)
     if case.log_softmax:
         logits = scipy.special.log_softmax(logits, axis=-1)
     assert logits.shape == expected.shape
@@ -86,7 +80,7 @@ def test_lipschitz_bound_is_above_every_jacobian(name):
     case, net = traced(name)
     if case.log_softmax:  # the bound is on the logits before it, which the twin without one returns
         case = zoo.build("linen_no_log_softmax")
-    bound = on_params(case, lambda params: jb.measures.lipschitz(net, params, upper=True))
+    bound = jb.measures.lipschitz(net, case.params, upper=True)
     found = largest_jacobian_norm(case)
     assert bound.status == 0
     assert 0 < found <= float(bound.value) * (1 + 1e-6) < np.inf
@@ -97,14 +91,14 @@ def test_lipschitz_bound_is_above_every_jacobian(name):
 @pytest.mark.parametrize("name", OBSERVED)
 def test_margins_and_bound(name):
     case, net = traced(name)
-    logits = own_logits(name).reshape(zoo.BATCH, -1)
+    logits = np.asarray(quick_jit(case.run)(case.x), np.float64).reshape(zoo.BATCH, -1)
     if logits.shape[1] == 1:
         labels, margins = (logits[:, 0] > 0).astype(np.int32), np.abs(logits[:, 0])
     else:
         labels, margins = logits.argmax(axis=1), np.diff(np.sort(logits), axis=1)[:, -1]
 
-    def analyse(params):
-        sample = jb.observe(net, params, case.x, labels)
+    def analyse(params, x):
+        sample = jb.observe(net, params, x, labels)
         return sample, jb.bounds.spectral_margin(net, params, sample)
 
     sample, bound = on_params(case, analyse)
@@ -119,7 +113,7 @@ def test_margins_and_bound(name):
 @pytest.mark.parametrize("name", zoo.UNBOUNDED)
 def test_model_with_no_bound_is_inspected_and_refused(name):
     case, net = traced(name)
-    norms = on_params(case, lambda params: jb.spectral_norms(net, params))
+    norms = jb.spectral_norms(net, case.params)
     assert norms.shape == (len(net.layer_names),)
     assert np.all(np.asarray(norms) > 0)
     with pytest.raises(jb.UnsupportedError, match=f"(?i){zoo.UNBOUNDED[name]}"):
