@@ -146,12 +146,13 @@ class Nnx(Adapter):
         """Draws the random streams from the step's key, which keeps them out of the checkpoints."""
         nnx = _nnx()
         leaves, structure = jax.tree.flatten(nnx.state(self.model, nnx.RngState))
-        return structure.unflatten(
+        drawn = [
             jax.random.split(jax.random.fold_in(key, index), leaf.shape)
             if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
             else jnp.zeros(leaf.shape, leaf.dtype)
             for index, leaf in enumerate(leaves)
-        )
+        ]
+        return jax.tree.unflatten(structure, drawn)
 
 
 class NnxDefinition(Adapter):

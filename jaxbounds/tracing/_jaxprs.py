@@ -63,7 +63,7 @@ def require_no_effects(program: Any) -> None:
             )
 
 
-def map_jaxprs(change: Callable[[core.Jaxpr], core.Jaxpr], holder: Any) -> Any:
+def map_jaxprs(change: Callable[[Any], Any], holder: Any) -> Any:
     """Changes a jaxpr, open or closed, or each one in an equation's options."""
     if isinstance(holder, core.Jaxpr | core.ClosedJaxpr):
         inner = getattr(holder, "jaxpr", holder)
