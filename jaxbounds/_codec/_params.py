@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbounds._base import Params, UnsupportedError, listed
 from jaxbounds._codec._format import read
-from jaxbounds.network import Net, check_net
+from jaxbounds.network import Net, arrays_of, check_net, tree_of
 
 
 def decode(net: Net, data: bytes, *, reference: Params | None = None) -> Params:
@@ -52,8 +52,7 @@ def coded_paths(net: Net) -> list[str]:
 
 def host_arrays(net: Net, tree: Params, role: str) -> list[np.ndarray]:
     """A tree's leaves in the order of `coded_paths`, in float64."""
-    paths, layout = coded_paths(net), net._graph.layout
-    arrays = dict(zip(layout.used, layout.match(tree, role).arrays, strict=True))
+    paths, arrays = coded_paths(net), arrays_of(net, tree, role)
     if any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
         raise ValueError(
             f"compression works on the host, so {role} cannot be traced; call it outside jit, vmap and grad"
@@ -71,4 +70,4 @@ def reference_arrays(net: Net, reference: Params | None) -> Sequence[np.ndarray 
 
 
 def as_tree(net: Net, arrays: Sequence[np.ndarray]) -> Params:
-    return net._graph.layout.tree(dict(zip(coded_paths(net), jax.device_put(arrays), strict=True)))
+    return tree_of(net, dict(zip(coded_paths(net), jax.device_put(arrays), strict=True)))

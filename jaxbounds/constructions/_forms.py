@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbounds._base import Params, UnsupportedError, as_float, is_concrete, whole_number
+from jaxbounds._base import Params, UnsupportedError, as_float, is_concrete, to_device, whole_number
 from jaxbounds.constructions._network import Construction, relu_network
 from jaxbounds.network import Activation, Net, bind, check_net
 
@@ -65,7 +64,7 @@ def layered_network(net: Net, params: Params, *, most_weights: int = _MOST_ENTRI
         }
         if 0 in readings:
             halves, readings[0] = readings[0], readings[0] @ np.vstack([eye, -eye])
-    return Construction(flat_relu_network, _on_device(layers))
+    return _construction(layers)
 
 
 def tree_network(net: Net, params: Params, *, most_weights: int = _MOST_ENTRIES) -> Construction:
@@ -95,36 +94,20 @@ def tree_network(net: Net, params: Params, *, most_weights: int = _MOST_ENTRIES)
             kernel = readers[depth]
             if source:
                 kernel = np.zeros((len(copies[source]), len(copies[depth])))
-                kernel[first + np.arange(len(units)), targets], first = (
-                    readers[depth][units, targets],
-                    first + len(units),
-                )
+                kernel[first + np.arange(len(units)), targets] = readers[depth][units, targets]
+                first += len(units)
             layers[depth - 1]["kernel" if source == depth - 1 else f"from_{source}"] = kernel
     for depth, stage in enumerate(stages, 1):
         layers[depth - 1] |= {"bias": stage.bias[copies[depth]]} if stage.bias.any() else {}
-    return Construction(relu_graph, _on_device(layers))
+    return _construction(layers)
 
 
 def flat_relu_network(params: Any, x: jax.Array) -> jax.Array:
     return relu_network(params, as_float(x).reshape(len(x), -1))
 
 
-def relu_graph(params: Any, x: jax.Array) -> jax.Array:
-    """A layer reads the one before it through `kernel`, and stage i through `from_i`. Stage 0 is the input."""
-    values = [as_float(x).reshape(len(x), -1)]
-    for layer in params:
-        sources = {
-            name: -1 if name == "kernel" else int(name.removeprefix("from_")) for name in layer if name != "bias"
-        }
-        terms = [jnp.matmul(values[i], layer[name], precision=lax.Precision.HIGHEST) for name, i in sources.items()]
-        total = sum(terms[1:], terms[0])
-        total = total + layer["bias"][None] if "bias" in layer else total
-        values.append(jax.nn.relu(total))
-    return total
-
-
-def _on_device(layers: Any) -> Any:
-    return jax.tree.map(lambda array: jnp.asarray(array, jnp.float32), layers)
+def _construction(layers: Any) -> Construction:
+    return Construction(flat_relu_network, to_device(layers))
 
 
 def _require_within(entries: int, most: int) -> None:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from jaxbounds._base import as_float, check_shape
+from jaxbounds.linalg import matmul
 
 Layers = list[dict[str, jax.Array]]
 
@@ -27,8 +26,14 @@ class Construction(NamedTuple):
 
 
 def relu_network(params: Layers, x: jax.Array) -> jax.Array:
-    for index, layer in enumerate(params):
-        x = jnp.matmul(jax.nn.relu(x) if index else x, layer["kernel"], precision=lax.Precision.HIGHEST)
+    """A layer reads the one before it through `kernel`, and stage i through `from_i`. Stage 0 is the input."""
+    stages: list[jax.Array] = []
+    for layer in params:
+        stages.append(jax.nn.relu(x) if stages else x)
+        kernels = {name: layer[name] for name in layer if name != "bias"}
+        sources = [stages[-1 if name == "kernel" else int(name.removeprefix("from_"))] for name in kernels]
+        terms = list(map(matmul, sources, kernels.values()))
+        x = sum(terms[1:], terms[0])
         if "bias" in layer:
             x = x + layer["bias"][None]
     return x

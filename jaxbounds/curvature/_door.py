@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxbounds._base import Claim, Estimate, Params, filtered_jit
 from jaxbounds.curvature._objective import Objective, chunk_size
 from jaxbounds.linalg import scramble
 from jaxbounds.margins import Loss, Sample, Targets, checked_examples, checked_targets, observe
-from jaxbounds.network import Examples, Leaves, Net
+from jaxbounds.network import Examples, Leaves, Net, leaves_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,19 +25,14 @@ class Observed:
 
 
 def estimate(
-    body: Callable[..., Any],
-    net: Net,
-    params: Params,
-    x: Any,
-    y: Any,
-    loss: Loss | None,
-    batch_size: Any,
-    **options: Any,
+    body: Callable, net: Net, params: Params, x: Any, y: Any, loss: Loss | None, batch_size: Any, **options: Any
 ) -> Any:
     """Runs `body(objective, **options)`. The result is flagged wherever `observe` flags the sample."""
+    if "key" in options:
+        options["key"] = _checked_key(options["key"])
     if y is None:
         raise ValueError("curvature is that of the loss, so it needs the labels y")
-    x, leaves = checked_examples(net, x), net._graph.layout.match(params)
+    x, leaves = checked_examples(net, x), leaves_of(net, params)
     chunk_size(net, batch_size)
     if not isinstance(y, Observed):
         y = Observed(y, observe(net, leaves, x, y, batch_size=batch_size, loss=loss))
@@ -52,11 +48,16 @@ def _run(
     return dataclasses.replace(result, status=jnp.where(status == 0, result.status, 0))._flagged(status)
 
 
-def result(name: str, source: str, value: jax.Array, status: Any = 0, **terms: Any) -> Estimate:
-    return Estimate(value, jnp.int32(status), terms, Claim(f"curvature.{name}", source, "restated"))
+def make_estimate(claim: Claim, value: jax.Array, status: ArrayLike = 0, **terms: Any) -> Estimate:
+    """An `Estimate` whose value is NaN exactly when its status is not 0."""
+    return Estimate(value, jnp.int32(0), terms, claim)._flagged(status)
 
 
-def checked_key(key: Any) -> jax.Array:
+def claim(name: str, source: str) -> Claim:
+    return Claim(f"curvature.{name}", source, "restated")
+
+
+def _checked_key(key: Any) -> jax.Array:
     if key is None:
         return jax.random.key(0)
     is_typed = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)

@@ -18,8 +18,8 @@ from jaxbounds._base import (
     unit_scale,
     whole_number,
 )
-from jaxbounds.curvature._door import checked_key, estimate, result
-from jaxbounds.curvature._objective import Objective
+from jaxbounds.curvature._door import claim, estimate, make_estimate
+from jaxbounds.curvature._objective import Chunk, Objective
 from jaxbounds.linalg import unit
 from jaxbounds.margins import Loss
 from jaxbounds.network import Net
@@ -52,13 +52,14 @@ def fisher_rao(
 
 
 def _fisher_rao(objective: Objective) -> Estimate:
-    def part(chunk: Any, _: jax.Array) -> jax.Array:
-        x, targets, shares = chunk
-        moving = objective.moving
-        _, slopes = jax.jvp(lambda tree: objective.losses(objective.outputs(tree, x), targets), (moving,), (moving,))
-        return jnp.where(shares > 0, slopes**2 * shares, 0).sum()
+    def part(chunk: Chunk) -> jax.Array:
+        def losses(moving: dict[str, jax.Array]) -> jax.Array:
+            return objective.losses(objective.outputs(moving, chunk.x), chunk.targets)
 
-    return result("fisher_rao", "Liang et al. 2019", jnp.sqrt(objective.sum_over_chunks(part)))
+        _, slopes = jax.jvp(losses, (objective.moving,), (objective.moving,))
+        return chunk.part_of_mean(slopes**2)
+
+    return make_estimate(claim("fisher_rao", "Liang et al. 2019"), jnp.sqrt(objective.sum_over_chunks(part)))
 
 
 def flatness(
@@ -91,13 +92,13 @@ def flatness(
     References:
       Jiang, Neyshabur, Mobahi, Krishnan, Bengio, Fantastic generalization measures and where to find them, 2020.
     """
-    options = {"rise": traced_number("rise", rise), "draws": whole_number("draws", draws, 1), "key": checked_key(key)}
+    options = {"rise": traced_number("rise", rise), "draws": whole_number("draws", draws, 1), "key": key}
     return estimate(_flatness, net, params, x, y, loss, batch_size, relative=relative, **options)
 
 
 def _flatness(objective: Objective, *, relative: bool, rise: jax.Array, draws: int, key: jax.Array) -> Estimate:
     weights = objective.weights
-    risk = objective.loss if objective.targets.indices is None else objective.error
+    risk = objective.loss if objective.sample.targets.indices is None else objective.error
     size = 0 if relative else finite_or_zero(log_norm(weights)) - math.log(weights.size) / 2
     ends = jnp.log(jnp.array([_LOWEST, _HIGHEST], weights.dtype)) + size
     target = risk(weights) + rise.astype(weights.dtype)
@@ -122,7 +123,8 @@ def _flatness(objective: Objective, *, relative: bool, rise: jax.Array, draws: i
     sigma, slope = jnp.exp(bracket.mean()), (found[-1].mean() - found[-2].mean()) / (2 * _SLOPE_STEP)
     error = jnp.hypot(found[-3].std(ddof=1) / (math.sqrt(draws) * jnp.maximum(slope, 0)), jnp.diff(bracket)[0] / 2)
     status = flag((bracket == ends).any(), Status.NOT_CONVERGED)
-    return result("flatness", "Jiang et al. 2020", 1 / sigma, status, sigma=sigma, standard_error=error / sigma)
+    about = claim("flatness", "Jiang et al. 2020")
+    return make_estimate(about, 1 / sigma, status, sigma=sigma, standard_error=error / sigma)
 
 
 def sharpness(
@@ -156,7 +158,7 @@ def sharpness(
       Kwon, Kim, Park, Choi, ASAM: adaptive sharpness-aware minimization, 2021.
     """
     options = {"radius": traced_number("radius", radius), "steps": whole_number("steps", steps, 1)}
-    return estimate(_sharpness, net, params, x, y, loss, batch_size, relative=relative, key=checked_key(key), **options)
+    return estimate(_sharpness, net, params, x, y, loss, batch_size, relative=relative, key=key, **options)
 
 
 def _direction(vector: jax.Array) -> jax.Array:
@@ -184,10 +186,5 @@ def _sharpness(objective: Objective, *, relative: bool, radius: jax.Array, steps
     losses = lax.scan(ascend, (0 * weights, zero, 0 * weights, zero + 4), jnp.arange(steps + 1, dtype=jnp.int32))[1]
     terms = {"loss": losses[0], "last_rise": losses[-1] - losses[3 * steps // 4]}
     status = flag(~(radius > 0), Status.BAD_OPTION)
-    return result(
-        "sharpness",
-        "Foret et al. 2021; Kwon et al. 2021",
-        jnp.where(jnp.isnan(losses).any(), jnp.nan, losses[-1] - losses[0]),
-        status,
-        **terms,
-    )
+    rise = jnp.where(jnp.isnan(losses).any(), jnp.nan, losses[-1] - losses[0])
+    return make_estimate(claim("sharpness", "Foret et al. 2021; Kwon et al. 2021"), rise, status, **terms)

@@ -24,11 +24,11 @@ from jaxbounds._base import (
     is_concrete,
     whole_number,
 )
-from jaxbounds.curvature._door import checked_key, estimate, random_signs, result
-from jaxbounds.curvature._objective import Objective
+from jaxbounds.curvature._door import claim, estimate, make_estimate, random_signs
+from jaxbounds.curvature._objective import Chunk, Objective
 from jaxbounds.linalg import quadrature, top_of_spectrum
 from jaxbounds.margins import Loss
-from jaxbounds.network import Net, compute
+from jaxbounds.network import Net, compute, with_arrays
 
 # Each chunk gets a probe of its own. Their errors then cancel, as they do not for one probe on the whole sample.
 _PROBED_EXAMPLES = 64
@@ -78,16 +78,15 @@ def top_eigenvalue(
       4.500
     """
     options = {"tolerance": checked_number("tolerance", tolerance, "(0, 1)"), "steps": whole_number("steps", steps, 1)}
-    return estimate(
-        _top, net, params, x, y, loss, batch_size, gauss_newton=gauss_newton, key=checked_key(key), **options
-    )
+    return estimate(_top, net, params, x, y, loss, batch_size, gauss_newton=gauss_newton, key=key, **options)
 
 
 def _top(objective: Objective, *, gauss_newton: bool, key: jax.Array, tolerance: float, steps: int) -> Estimate:
     start = jax.random.normal(key, objective.weights.shape, objective.weights.dtype)
     top = top_of_spectrum(objective.product(gauss_newton=gauss_newton), start, tolerance, steps)
     status = flag(~top.converged, Status.NOT_CONVERGED)
-    return result("top_eigenvalue", "", top.value, status, error=top.reach, steps=top.steps, reached=top.value)
+    terms = {"error": top.reach, "steps": top.steps, "reached": top.value}
+    return make_estimate(claim("top_eigenvalue", ""), top.value, status, **terms)
 
 
 def trace(
@@ -127,18 +126,16 @@ def trace(
       Hutchinson, A stochastic estimator of the trace of the influence matrix, 1990.
     """
     options = {"tolerance": checked_number("tolerance", tolerance, "[0, 1)"), "most": whole_number("probes", probes, 2)}
-    return estimate(
-        _trace, net, params, x, y, loss, batch_size, gauss_newton=gauss_newton, key=checked_key(key), **options
-    )
+    return estimate(_trace, net, params, x, y, loss, batch_size, gauss_newton=gauss_newton, key=key, **options)
 
 
 def _trace(objective: Objective, *, gauss_newton: bool, key: jax.Array, tolerance: float, most: int) -> Estimate:
     owners = _owners(objective)
 
     def one_pass(key: jax.Array) -> jax.Array:
-        def diagonal(chunk: Any, start: jax.Array) -> Any:
+        def diagonal(chunk: Chunk) -> Any:
             leaves = enumerate(objective.moving.items())
-            keys = jax.random.split(jax.random.fold_in(key, start), len(objective.moving))
+            keys = jax.random.split(jax.random.fold_in(key, chunk.start), len(objective.moving))
             probe = {path: random_signs(keys[i], leaf).reshape(leaf.shape) for i, (path, leaf) in leaves}
             return jax.tree.map(jnp.multiply, probe, objective.chunk_product(chunk, gauss_newton=gauss_newton)(probe))
 
@@ -165,7 +162,8 @@ def _trace(objective: Objective, *, gauss_newton: bool, key: jax.Array, toleranc
     count, mean, deviation = lax.while_loop(unsettled, more, (zeros[0], zeros, zeros))
     error = errors(count, deviation)
     terms = {"standard_error": error[0], "probes": count.astype(jnp.int32), "outside_layers": mean[0] - mean[1:].sum()}
-    found = result("trace", "Hutchinson 1990", mean[0], **terms, by_layer=mean[1:], standard_error_by_layer=error[1:])
+    terms |= {"by_layer": mean[1:], "standard_error_by_layer": error[1:]}
+    found = make_estimate(claim("trace", "Hutchinson 1990"), mean[0], **terms)
     return dataclasses.replace(found, layer_names=objective.net.layer_names)
 
 
@@ -180,7 +178,8 @@ def _owners(objective: Objective) -> list[dict[str, Any]]:
 
     def reads(index: int) -> dict[str, Any]:
         def size(tree: dict[str, jax.Array]) -> jax.Array:
-            arrays = compute(values[index], graph.bind_arguments(objective.leaves_with(tree).arrays))
+            leaves = with_arrays(objective.net, objective.leaves, tree)
+            arrays = compute(values[index], graph.bind_arguments(leaves.arrays))
             return jnp.stack([(array**3).sum() for array in arrays]).sum()
 
         slopes = jax.grad(size)(generic) if any(uses[path] > 1 for path in paths[index]) else {}
@@ -253,9 +252,7 @@ def spectral_density(
       Ghorbani, Krishnan, Xiao, An investigation into neural net optimization via Hessian eigenvalue density, 2019.
     """
     options = {"steps": whole_number("steps", steps, 1), "probes": whole_number("probes", probes, 1)}
-    return estimate(
-        _density, net, params, x, y, loss, batch_size, gauss_newton=gauss_newton, key=checked_key(key), **options
-    )
+    return estimate(_density, net, params, x, y, loss, batch_size, gauss_newton=gauss_newton, key=key, **options)
 
 
 def _density(objective: Objective, *, gauss_newton: bool, key: jax.Array, steps: int, probes: int) -> Density:
@@ -270,5 +267,5 @@ def _density(objective: Objective, *, gauss_newton: bool, key: jax.Array, steps:
     bumps = jnp.exp(-(((grid[None, None] - nodes[..., None]) / width) ** 2) / 2) / (width * math.sqrt(2 * math.pi))
     each = (weights[..., None] * bumps).sum(1)
     terms = {"standard_error": (each * width).std(0, ddof=1) / (width * math.sqrt(probes)), "width": width}
-    claim = Claim("curvature.spectral_density", "Ghorbani, Krishnan, Xiao 2019", "restated")
-    return Density(each.mean(0), grid, nodes, weights / probes, jnp.int32(0), terms, claim)
+    about = claim("spectral_density", "Ghorbani, Krishnan, Xiao 2019")
+    return Density(each.mean(0), grid, nodes, weights / probes, jnp.int32(0), terms, about)

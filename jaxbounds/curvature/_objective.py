@@ -3,17 +3,16 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxbounds._base import Chunks, as_float, whole_number
+from jaxbounds._base import Folded, Params, as_float, fold, whole_number
 from jaxbounds.linalg import Matvec
 from jaxbounds.margins import Targets, error_of, loss_of
-from jaxbounds.network import Examples, Leaves, Net
+from jaxbounds.network import Examples, Leaves, Net, arrays_of, leaves_of, with_arrays
 from jaxbounds.tracing import with_plain_convolutions
 
 # The activations of a chunk, and those of a whole sample that is kept between products.
@@ -24,26 +23,20 @@ _LARGEST_CHUNK = 1024
 class Trainable:
     """The weights that descent moves, which batch statistics and integers are not. It lives inside one trace."""
 
-    def __init__(self, net: Net, leaves: Leaves) -> None:
-        self.net = net
-        self._arrays = dict(zip(net._graph.layout.used, leaves.arrays, strict=True))
+    def __init__(self, net: Net, params: Params, role: str = "params") -> None:
+        self.net, self.leaves = net, leaves_of(net, params, role)
         self.moving = {
             path: as_float(array)
-            for path, array in self._arrays.items()
+            for path, array in arrays_of(net, self.leaves).items()
             if jnp.issubdtype(array.dtype, jnp.floating) and path not in net._graph.statistics
         }
         if not self.moving:
             raise ValueError("the net has no trainable weights: params holds only statistics and whole numbers")
-        self.weights: jax.Array
-        self.unravel: Callable[[jax.Array], dict[str, jax.Array]]
         self.weights, self.unravel = ravel_pytree(self.moving)
-
-    def leaves_with(self, moving: dict[str, jax.Array]) -> Leaves:
-        return Leaves(tuple((self._arrays | moving).values()))
 
     def outputs(self, moving: dict[str, jax.Array], x: Examples) -> jax.Array:
         graph = self.net._graph
-        return as_float(graph.logits(graph.compute_weights(self.leaves_with(moving)), x))
+        return as_float(graph.logits(graph.compute_weights(with_arrays(self.net, self.leaves, moving)), x))
 
 
 def activations_of(net: Net) -> int:
@@ -56,81 +49,78 @@ def chunk_size(net: Net, batch_size: int | None) -> int:
     return max(1, min(_CHUNK_ENTRIES // activations_of(net), _LARGEST_CHUNK))
 
 
+class Chunk(NamedTuple):
+    """Some rows of a sample, each one's share of the mean, and the number of the first that no earlier chunk held."""
+
+    x: Examples
+    targets: Targets
+    shares: jax.Array
+    start: Any = None
+
+    def part_of_mean(self, values: jax.Array) -> jax.Array:
+        return jnp.where(self.shares > 0, values * self.shares, 0).sum()
+
+
 class Objective(Trainable):
     """L(w), the mean loss over the draws of a sample."""
 
     def __init__(self, net: Net, leaves: Leaves, x: Examples, targets: Targets, batch_size: int | None = None) -> None:
         super().__init__(net, leaves)
-        self._x, self.targets, self.size = x, targets, len(x)
         self.largest_chunk = chunk_size(net, batch_size)
-        self._is_kept = len(x) <= self.largest_chunk or (
-            not batch_size and len(x) * activations_of(net) <= _KEPT_ENTRIES
-        )
+        is_small = not batch_size and len(x) * activations_of(net) <= _KEPT_ENTRIES
+        self._is_kept = is_small or len(x) <= self.largest_chunk
         counted = jnp.ones(len(x), bool) if targets.counted is None else targets.counted
-        self.draws = counted.sum().astype(self.weights.dtype)
-        self._shares = jnp.where(counted, 1 / self.draws, 0)
+        shares = jnp.where(counted, 1 / counted.sum().astype(self.weights.dtype), 0)
+        self.sample = Chunk(x, targets, shares)
 
-    def sum_over_chunks(self, function: Callable[[Any, jax.Array], Any], largest: int | None = None) -> Any:
-        """Adds up `function(chunk, its first row)`. A chunk holds inputs, targets and each row's share of the mean."""
-        chunks, whole = Chunks(self.size, largest or self.largest_chunk), (self._x, self.targets, self._shares)
-        if chunks.size == self.size:
-            return with_plain_convolutions(functools.partial(function, whole))(jnp.int32(0))
+    def sum_over_chunks(self, function: Callable[[Chunk], Any], largest: int | None = None) -> Any:
+        """Adds up `function(chunk)`. A row that only fills a chunk up has no share."""
 
-        @jax.jit
         @with_plain_convolutions
-        def of(start: jax.Array) -> Any:
-            x, targets, shares = chunks.take(whole, start)
-            return function((x, targets, jnp.where(chunks.counted(start, self.size), shares, 0)), start)
+        def visit(rows: tuple[Chunk, jax.Array], new: jax.Array) -> Folded:
+            (x, targets, shares, _), numbers = rows
+            return Folded(sums=function(Chunk(x, targets, jnp.where(new, shares, 0), numbers[jnp.argmax(new)])))
 
-        zeros = jax.tree.map(lambda kind: jnp.zeros(kind.shape, kind.dtype), jax.eval_shape(of, jnp.int32(0)))
-        return lax.scan(lambda total, start: (jax.tree.map(jnp.add, total, of(start)), None), zeros, chunks.starts)[0]
+        numbered = self.sample, jnp.arange(len(self.sample.x), dtype=jnp.int32)
+        return fold(visit, numbered, largest or self.largest_chunk, traced=True).sums
 
     def losses(self, outputs: jax.Array, targets: Targets) -> jax.Array:
         return jax.vmap(functools.partial(loss_of, self.net))(outputs, targets)
 
-    def _part(self, outputs: jax.Array, chunk: Any) -> jax.Array:
-        _, targets, shares = chunk
-        return jnp.where(shares > 0, self.losses(outputs, targets) * shares, 0).sum()
-
-    def _chunk_loss(self, moving: dict[str, jax.Array], chunk: Any) -> jax.Array:
-        return self._part(self.outputs(moving, chunk[0]), chunk)
+    def _chunk_loss(self, moving: dict[str, jax.Array], chunk: Chunk) -> jax.Array:
+        return chunk.part_of_mean(self.losses(self.outputs(moving, chunk.x), chunk.targets))
 
     def loss(self, weights: jax.Array) -> jax.Array:
-        moving = self.unravel(weights)
-        return self.sum_over_chunks(lambda chunk, _: self._chunk_loss(moving, chunk))
+        return self.sum_over_chunks(functools.partial(self._chunk_loss, self.unravel(weights)))
 
     def error(self, weights: jax.Array) -> jax.Array:
-        moving = self.unravel(weights)
-
-        def part(chunk: Any, _: jax.Array) -> jax.Array:
-            x, targets, shares = chunk
-            errors = jax.vmap(functools.partial(error_of, self.net))(self.outputs(moving, x), targets.indices)
-            return jnp.where(shares > 0, errors * shares, 0).sum()
-
-        return self.sum_over_chunks(part)
+        moving, errors = self.unravel(weights), jax.vmap(functools.partial(error_of, self.net))
+        return self.sum_over_chunks(
+            lambda chunk: chunk.part_of_mean(errors(self.outputs(moving, chunk.x), chunk.targets.indices))
+        )
 
     def loss_and_gradient(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         moving = self.unravel(weights)
-        loss, gradient = self.sum_over_chunks(lambda chunk, _: jax.value_and_grad(self._chunk_loss)(moving, chunk))
+        loss, gradient = self.sum_over_chunks(lambda chunk: jax.value_and_grad(self._chunk_loss)(moving, chunk))
         return loss, ravel_pytree(gradient)[0]
 
-    def chunk_product(self, chunk: Any, *, gauss_newton: bool) -> Callable[[Any], Any]:
+    def chunk_product(self, chunk: Chunk, *, gauss_newton: bool) -> Callable[[Any], Any]:
         """The product of a chunk's share of the Hessian, or of JᵀHJ, with a tree like `moving`."""
         if not gauss_newton:
             return jax.linearize(lambda moving: jax.grad(self._chunk_loss)(moving, chunk), self.moving)[1]
-        outputs, forward = jax.linearize(lambda moving: self.outputs(moving, chunk[0]), self.moving)
-        _, bend = jax.linearize(lambda outputs: jax.grad(self._part)(outputs, chunk), outputs)
+        outputs, forward = jax.linearize(lambda moving: self.outputs(moving, chunk.x), self.moving)
+        _, bend = jax.linearize(jax.grad(lambda out: chunk.part_of_mean(self.losses(out, chunk.targets))), outputs)
         return lambda vector: jax.linear_transpose(forward, self.moving)(bend(forward(vector)))[0]
 
     def product(self, *, gauss_newton: bool = False) -> Matvec:
         """v ↦ ∇²L·v. A small sample's forward and backward pass are made once, and serve every product."""
         if self._is_kept:
-            whole = self.chunk_product((self._x, self.targets, self._shares), gauss_newton=gauss_newton)
+            whole = self.chunk_product(self.sample, gauss_newton=gauss_newton)
             return with_plain_convolutions(lambda vector: ravel_pytree(whole(self.unravel(vector)))[0])
 
         def in_chunks(vector: jax.Array) -> jax.Array:
             tree = self.unravel(vector)
-            total = self.sum_over_chunks(lambda chunk, _: self.chunk_product(chunk, gauss_newton=gauss_newton)(tree))
+            total = self.sum_over_chunks(lambda chunk: self.chunk_product(chunk, gauss_newton=gauss_newton)(tree))
             return ravel_pytree(total)[0]
 
         return in_chunks

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import filtered_jit, listed, traced_number
-from jaxbounds.network import GraphLayer, Kind, Net
+from jaxbounds._base import filtered_jit, listed, traced_number, xp
+from jaxbounds.network import GraphLayer, Kind, Net, layers_of
 
 
 def chosen_layers(net: Net, layers: Any) -> list[int]:
     """The matrices among the layers that None (all), a kind, a name, a pattern or a list of those stands for."""
-    everything = net._graph.layers
+    everything = layers_of(net)
     wanted = ["*"] if layers is None else [layers] if isinstance(layers, str | re.Pattern) else list(layers)
     found: set[int] = set()
     for item in wanted:
@@ -46,14 +46,14 @@ def _matches(layer: GraphLayer, item: str | re.Pattern[str]) -> bool:
 
 def stored_size(layer: GraphLayer, rank: Any) -> Any:
     """The numbers that a matrix of this rank takes: its two factors, or itself if that is fewer."""
-    return jnp.minimum(rank * (layer.fan_in + layer.outputs), layer.fan_in * layer.outputs)
+    return xp.minimum(rank * (layer.fan_in + layer.outputs), layer.fan_in * layer.outputs)
 
 
 def checked_budget(net: Net, indices: list[int], budget: Any) -> jax.Array:
     """A budget as a number of parameters, from a share or a count."""
-    layers = [net._graph.layers[index] for index in indices]
+    layers = [layers_of(net)[index] for index in indices]
     total = sum(layer.fan_in * layer.outputs for layer in layers)
-    least = sum(min(layer.fan_in + layer.outputs, layer.fan_in * layer.outputs) for layer in layers)
+    least = sum(int(stored_size(layer, 1)) for layer in layers)
     amount = traced_number("budget", budget)
     if not isinstance(budget, jax.core.Tracer) and (budget * total if budget <= 1 else budget) < least:
         raise ValueError(
@@ -70,7 +70,7 @@ def shared_ranks(net: Net, values: Mapping[int, jax.Array], budget: jax.Array) -
     Each parameter is given a price, and each layer takes the rank that is best at that price. The price is then
     bisected, and what the budget has left goes to the layers in turn.
     """
-    layers, longest = [net._graph.layers[index] for index in values], max(map(len, values.values()))
+    layers, longest = [layers_of(net)[index] for index in values], max(map(len, values.values()))
     squares = jnp.stack(
         [jnp.pad(jnp.square(v / jnp.where(v.max() > 0, v.max(), 1)), (0, longest - len(v))) for v in values.values()]
     )
@@ -78,9 +78,8 @@ def shared_ranks(net: Net, values: Mapping[int, jax.Array], budget: jax.Array) -
     lost = lax.stop_gradient(tails / jnp.maximum(squares.sum(1, keepdims=True), 1)).astype(jnp.float32)
     sizes = jnp.stack([stored_size(layer, jnp.arange(1.0, longest + 1, dtype=jnp.float32)) for layer in layers])
     # float32 counts exactly up to 2²⁴.
-    budget = jnp.where((budget < 2**24) | (budget >= sizes[:, -1].sum()), budget, budget * (1 - 1e-6)).astype(
-        jnp.float32
-    )
+    is_exact = (budget < 2**24) | (budget >= sizes[:, -1].sum())
+    budget = jnp.where(is_exact, budget, budget * (1 - 1e-6)).astype(jnp.float32)
 
     def at(log_price: jax.Array) -> tuple[jax.Array, jax.Array]:
         best = jnp.argmin(lost + jnp.exp(log_price) * (sizes - sizes[:, -1:]), 1)

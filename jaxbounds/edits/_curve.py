@@ -4,16 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import Params, describe, progress_bar, whole_number
-from jaxbounds.edits._choice import checked_budget, shared_ranks
-from jaxbounds.edits._factors import head_at, offsets, splits
+from jaxbounds.edits._choice import checked_budget, shared_ranks, stored_size
+from jaxbounds.edits._factors import head_at, splits
 from jaxbounds.edits._truncate import layer_cuts, with_heads, writable_cuts
 from jaxbounds.edits._write import in_tree
 from jaxbounds.margins import Loss, checked_examples, checked_targets, observe
-from jaxbounds.network import Net, match_reference
+from jaxbounds.network import Net, layers_of, leaves_of, match_reference
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,42 +74,39 @@ def truncation_curve(
         raise ValueError("the net has no layer with a matrix that depends on params, so there is nothing to cut")
     x, inputs = checked_examples(net, x), None if inputs is None else checked_examples(net, inputs)
     checked_targets(net, y, len(x), loss)
-    sides = {index: (net._graph.layers[index].fan_in, net._graph.layers[index].outputs) for index in cuts}
-    full = max(map(min, sides.values()))
+    cut_layers = {index: layers_of(net)[index] for index in cuts}
+    highest = {index: min(layer.fan_in, layer.outputs) for index, layer in cut_layers.items()}
+    full = max(highest.values())
     ranks = [min(2**power, full) for power in range((full - 1).bit_length() + 1)] if ranks is None else ranks
     amounts = [whole_number("rank", rank, 0) for rank in ranks] if budgets is None else list(budgets)
     allowed = [checked_budget(net, list(cuts), budget) for budget in (() if budgets is None else budgets)]
 
-    leaves, reference = net._graph.layout.match(params), match_reference(net, reference)
-    matrices = offsets(net, leaves, reference, tuple(cuts))
-    whole = {
-        index: (parts.left, parts.right, sizes) for index, parts, sizes in splits(net, leaves, matrices, cuts, inputs)
-    }
-    values = {index: sizes for index, (*_, sizes) in whole.items()}
+    leaves, reference = leaves_of(net, params), match_reference(net, reference)
+    whole = {index: factors for index, _, factors in splits(net, leaves, reference, cuts, inputs)}
+    values = {index: factors.sizes for index, factors in whole.items()}
     plans = [shared_ranks(net, values, budget) for budget in allowed] or [dict.fromkeys(cuts, rank) for rank in amounts]
-    kept = [{index: min(int(rank), *sides[index]) for index, rank in plan.items()} for plan in plans]
+    kept = [{index: min(int(rank), highest[index]) for index, rank in plan.items()} for plan in plans]
+
+    def parameters(plan: dict[int, int]) -> int:
+        return sum(int(stored_size(cut_layers[index], rank)) for index, rank in plan.items())
 
     def row(plan: dict[int, int]) -> dict[str, Any]:
-        heads = {i: head_at(matrices[i], *whole[i][:2], jnp.int32(rank)).head for i, rank in plan.items()}
+        heads = {index: head_at(whole[index], np.array(rank, np.int32)).head for index, rank in plan.items()}
         tree = in_tree(net, params, with_heads(net, leaves, reference, heads))
         sample = observe(net, tree, x, y, batch_size=batch_size, loss=loss)
-        count = sum(min(rank * sum(sides[index]), math.prod(sides[index])) for index, rank in plan.items())
-        error = math.nan if sample.margins is None else float(sample.error)
-        share = count / sum(map(math.prod, sides.values()))
-        advance(1)
         return {
-            "parameters": count,
-            "share": share,
+            "parameters": parameters(plan),
+            "share": parameters(plan) / parameters(highest),
             "loss": float(sample.loss),
-            "error": error,
+            "error": math.nan if sample.margins is None else float(sample.error),
             "status": describe(sample.status),
         }
 
+    rows = []
     with progress_bar("Truncations", len(kept), shown=progress) as advance:
-        rows = [
-            {"rank" if budgets is None else "budget": amount} | row(plan)
-            for amount, plan in zip(amounts, kept, strict=True)
-        ]
+        for amount, plan in zip(amounts, kept, strict=True):
+            rows.append({"rank" if budgets is None else "budget": amount} | row(plan))
+            advance(1)
     table = pd.DataFrame(rows)
     table.attrs["ranks"] = [{net.layer_names[index]: rank for index, rank in plan.items()} for plan in kept]
     return table

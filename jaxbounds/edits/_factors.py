@@ -1,13 +1,13 @@
 """Decomposes layers one at a time, by their weights alone or by their outputs on data."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbounds._base import Chunks, filtered_jit, log_norm
+from jaxbounds._base import Folded, filtered_jit, fold, log_norm
 from jaxbounds.linalg import Cut, Split, assemble, leading_basis, matmul, split_at
 from jaxbounds.network import Examples, GraphLayer, Leaves, Net, bind
 
@@ -16,24 +16,34 @@ _CHUNK_ENTRIES = 2**22
 _MOST_OUTPUTS = 512
 
 
-@filtered_jit
-def offsets(net: Net, leaves: Leaves, reference: Any, indices: tuple[int, ...]) -> dict[int, jax.Array]:
-    """The matrices A − M of these layers, [fan_in, outputs]."""
-    difference = bind(net, leaves).minus(reference)
-    return {index: difference.kernel(index).reshape(-1, difference.layers[index].outputs) for index in indices}
+class Factors(NamedTuple):
+    """A layer's A − M, the two factors that were found for it, and the size of each term that they hold."""
+
+    matrix: jax.Array
+    left: jax.Array
+    right: jax.Array
+    sizes: jax.Array
 
 
 def splits(
-    net: Net, leaves: Leaves, matrices: Mapping[int, jax.Array], cuts: Mapping[int, Cut], inputs: Examples | None
-) -> Iterator[tuple[int, Split, jax.Array]]:
-    """Each layer's index, its split, and the size of each term that the factors hold. Layers alike compile once."""
+    net: Net, leaves: Leaves, reference: Any, cuts: Mapping[int, Cut], inputs: Examples | None
+) -> Iterator[tuple[int, Split, Factors]]:
+    """Each layer's index, its split, and its factors. Layers alike compile once."""
+    matrices = _offsets(net, leaves, reference, tuple(cuts))
     if inputs is not None:
         turned = {index: _narrowed(matrices[index]) for index in cuts}
         moments = _output_moments(net, leaves, {index: matrix for index, (matrix, _) in turned.items()}, inputs)
     for index, cut in cuts.items():
         matrix = matrices[index]
         parts, sizes = _plain(matrix, cut) if inputs is None else _guided(matrix, turned[index][1], moments[index], cut)
-        yield index, parts, sizes
+        yield index, parts, Factors(matrix, parts.left, parts.right, sizes)
+
+
+@filtered_jit
+def _offsets(net: Net, leaves: Leaves, reference: Any, indices: tuple[int, ...]) -> dict[int, jax.Array]:
+    """The matrices A − M of these layers, [fan_in, outputs]."""
+    difference = bind(net, leaves).minus(reference)
+    return {index: difference.kernel(index).reshape(-1, difference.layers[index].outputs) for index in indices}
 
 
 @filtered_jit
@@ -61,8 +71,9 @@ def _guided(matrix: jax.Array, turn: jax.Array | None, moments: jax.Array, cut: 
 
 
 @filtered_jit
-def head_at(matrix: jax.Array, left: jax.Array, right: jax.Array, rank: jax.Array) -> Split:
+def head_at(factors: Factors, rank: jax.Array) -> Split:
     """The split at a rank, from the factors of the whole matrix."""
+    matrix, left, right, _ = factors
     kept = jnp.arange(len(right), dtype=rank.dtype) < rank
     return assemble(matrix, jnp.where(kept[None], left, 0), right, jnp.minimum(rank, len(right)))
 
@@ -71,7 +82,6 @@ def head_at(matrix: jax.Array, left: jax.Array, right: jax.Array, rank: jax.Arra
 def _output_moments(net: Net, leaves: Leaves, matrices: dict[int, jax.Array], inputs: Examples) -> dict[int, jax.Array]:
     """For each matrix, the mean of y·yᵀ over its outputs y on the patches that its layer reads in the whole net."""
     graph, weights = net._graph, bind(net, leaves)
-    chunks = Chunks(len(inputs), _CHUNK_ENTRIES // graph.widest)
 
     def outputs(example: Examples) -> dict[int, jax.Array]:
         values = graph.run(weights.values, example)
@@ -84,12 +94,11 @@ def _output_moments(net: Net, leaves: Leaves, matrices: dict[int, jax.Array], in
 
         return {index: of(graph.layers[index], matrix) for index, matrix in matrices.items()}
 
-    def add(totals: dict[int, jax.Array], start: jax.Array) -> tuple[dict[int, jax.Array], None]:
-        counted, updated = chunks.counted(start, len(inputs)), {}
-        for index, y in jax.vmap(outputs)(chunks.take(inputs, start)).items():
+    def visit(chunk: Examples, counted: jax.Array) -> Folded:
+        def moments(y: jax.Array) -> jax.Array:
             rows = jnp.where(counted[:, None, None], y, 0).reshape(-1, y.shape[-1])
-            updated[index] = totals[index] + matmul(rows.T, rows) / float(len(inputs) * y.shape[1])
-        return updated, None
+            return matmul(rows.T, rows) / float(len(inputs) * y.shape[1])
 
-    zeros = {index: jnp.zeros((matrix.shape[-1],) * 2, matrix.dtype) for index, matrix in matrices.items()}
-    return lax.scan(add, zeros, chunks.starts)[0]
+        return Folded(sums=jax.tree.map(moments, jax.vmap(outputs)(chunk)))
+
+    return fold(visit, inputs, _CHUNK_ENTRIES // graph.widest, traced=True).sums

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbounds._base import Params, checked_choice, checked_number, log_add, log_norm, safe_log
 from jaxbounds.edits._write import with_weights
 from jaxbounds.extend import Weights, dense_chain, formula, require, require_chain
-from jaxbounds.network import Graph, GraphLayer, Net, steps_behind, tied_layers
+from jaxbounds.network import Graph, GraphLayer, Net, layers_of, steps_behind, tied_layers
 
 Method = Literal["unit", "layer", "convex"]
 _Arrays = dict[int, jax.Array]
@@ -46,11 +46,8 @@ def rebalance(net: Net, params: Params, *, p: float = 2, method: Method = "unit"
       Neyshabur, Tomioka, Srebro, Norm-based capacity control in neural networks, 2015, Theorems 5 and 10.
     """
     checked_choice("method", method, ("unit", "layer", "convex"))
-    return with_weights(
-        net,
-        params,
-        *_balanced(net, params, checked_number("p", p, "[1, inf]"), checked_number("q", q, "[1, inf]"), method),
-    )
+    p, q = checked_number("p", p, "[1, inf]"), checked_number("q", q, "[1, inf]")
+    return with_weights(net, params, *_balanced(net, params, p, q, method))
 
 
 @formula(name="rebalance", mask_arrays=False)
@@ -90,7 +87,7 @@ def _log_layer_divisors(weights: Weights, p: float, q: float) -> jax.Array:
 
 
 def _require_untied(net: Net) -> None:
-    layers = net._graph.layers
+    layers = layers_of(net)
     pairs = [(layers[group[0]], layers[group[1]]) for group in tied_layers(net)]
     owners: dict[frozenset[str], GraphLayer] = {}
     for layer in layers:

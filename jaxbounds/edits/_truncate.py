@@ -6,17 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbounds._base import (
-    Params,
-    filtered_jit,
-    per_layer,
-)
+from jaxbounds._base import Params, filtered_jit, per_layer
 from jaxbounds.edits._choice import checked_budget, chosen_layers, shared_ranks
-from jaxbounds.edits._factors import head_at, offsets, splits
+from jaxbounds.edits._factors import head_at, splits
 from jaxbounds.edits._write import Written, in_tree, require_writable, written
 from jaxbounds.linalg import Cut, Split, checked_cut, given_option
 from jaxbounds.margins import checked_examples
-from jaxbounds.network import Leaves, Net, bind, check_net, match_reference, tied_layers
+from jaxbounds.network import Leaves, Net, bind, check_net, layers_of, leaves_of, match_reference, tied_layers
 
 
 def truncate(
@@ -71,7 +67,7 @@ def truncate(
     cuts = writable_cuts(net, layer_cuts(net, rank, energy, threshold, budget, layers))
     # Traced, so that a loop over ranks compiles once.
     cuts = cuts if budget is not None else {i: Cut(cut.kind, jnp.asarray(cut.amount)) for i, cut in cuts.items()}
-    leaves, reference = net._graph.layout.match(params), match_reference(net, reference)
+    leaves, reference = leaves_of(net, params), match_reference(net, reference)
     heads = {index: parts.head for index, parts in _splits(net, leaves, cuts, budget, reference, inputs)}
     return in_tree(net, params, with_heads(net, leaves, reference, heads))
 
@@ -102,10 +98,8 @@ def split_layers(
       [((5, 1), (1, 3))]
     """
     cuts, found = layer_cuts(net, rank, energy, threshold, budget, layers), {}
-    for index, parts in _splits(
-        net, net._graph.layout.match(params), cuts, budget, match_reference(net, reference), inputs
-    ):
-        shape = net._graph.layers[index].kernel.shape
+    for index, parts in _splits(net, leaves_of(net, params), cuts, budget, match_reference(net, reference), inputs):
+        shape = layers_of(net)[index].kernel.shape
         found[net.layer_names[index]] = parts._replace(head=parts.head.reshape(shape), tail=parts.tail.reshape(shape))
     return found
 
@@ -123,9 +117,7 @@ def layer_cuts(net: Net, rank: Any, energy: Any, threshold: Any, budget: Any, la
 def writable_cuts(net: Net, cuts: dict[int, Cut]) -> dict[int, Cut]:
     """Without frozen layers, and with a tied matrix once."""
     repeats = {index for group in tied_layers(net) for index in [i for i in group if i in cuts][1:]}
-    cuts = {
-        index: cut for index, cut in cuts.items() if net._graph.layers[index].kernel.leaves and index not in repeats
-    }
+    cuts = {index: cut for index, cut in cuts.items() if layers_of(net)[index].kernel.leaves and index not in repeats}
     require_writable(net, cuts, "Name only the other layers, as in rank={name: 8}, or use split_layers.")
     return cuts
 
@@ -135,13 +127,12 @@ def _splits(
 ) -> Iterator[tuple[int, Split]]:
     inputs = None if inputs is None else checked_examples(net, inputs)
     allowed = None if budget is None or not cuts else checked_budget(net, list(cuts), budget)
-    matrices = offsets(net, leaves, reference, tuple(cuts))
-    found = splits(net, leaves, matrices, cuts, inputs)
+    found = splits(net, leaves, reference, cuts, inputs)
     if allowed is None:
         return ((index, parts) for index, parts, _ in found)
-    whole = {index: (parts.left, parts.right, sizes) for index, parts, sizes in found}
-    ranks = shared_ranks(net, {index: sizes for index, (*_, sizes) in whole.items()}, allowed)
-    return ((i, head_at(matrices[i], left, right, ranks[i])) for i, (left, right, _) in whole.items())
+    whole = {index: factors for index, _, factors in found}
+    ranks = shared_ranks(net, {index: factors.sizes for index, factors in whole.items()}, allowed)
+    return ((index, head_at(factors, ranks[index])) for index, factors in whole.items())
 
 
 @filtered_jit

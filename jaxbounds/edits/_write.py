@@ -18,7 +18,7 @@ from jaxbounds._base import (
     placed_like,
     replace_leaves,
 )
-from jaxbounds.network import Graph, Leaves, Net, Value, compute, leaves_on, route, steps_behind
+from jaxbounds.network import Graph, Leaves, Net, Value, arrays_of, compute, leaves_of, leaves_on, route, steps_behind
 
 _Arrays = Mapping[str, jax.Array]
 # Shares of a kernel's largest entry: for float32's arithmetic, and the most that a narrow type's rounding may add.
@@ -30,9 +30,6 @@ class Written(NamedTuple):
 
     leaves: dict[str, jax.Array]
     missed: dict[int, jax.Array]
-
-    def applied_to(self, net: Net, leaves: Leaves) -> Leaves:
-        return Leaves(tuple((dict(zip(net._graph.layout.used, leaves.arrays, strict=True)) | self.leaves).values()))
 
 
 def require_writable(net: Net, indices: Iterable[int], advice: str, part: str = "kernel") -> None:
@@ -63,7 +60,7 @@ def written(
     Folded scales, such as batch norm's, stay as they are.
     """
     graph, biases = net._graph, biases or {}
-    old = dict(zip(graph.layout.used, leaves.arrays, strict=True))
+    old = arrays_of(net, leaves)
     new = dict(old)
     for part, targets in (("kernel", kernels), ("bias", biases)):
         require_writable(net, targets, "", part)
@@ -90,9 +87,7 @@ def written(
 
 def spacing(net: Net, leaves: Leaves, value: Value) -> float:
     """The relative spacing of the coarsest type through which a weight passes."""
-    dtypes = [
-        leaf.dtype for path, leaf in zip(net._graph.layout.used, leaves.arrays, strict=True) if path in value.leaves
-    ]
+    dtypes = [leaf.dtype for path, leaf in arrays_of(net, leaves).items() if path in value.leaves]
     dtypes += [step.outputs[0].dtype for step in steps_behind([value]) if step.name == "round_to"]
     return max(float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating))
 
@@ -118,7 +113,7 @@ _written = filtered_jit(written)
 def with_weights(
     net: Net, params: Params, kernels: Mapping[int, jax.Array], biases: Mapping[int, jax.Array] | None = None
 ) -> Params:
-    return in_tree(net, params, _written(net, net._graph.layout.match(params), kernels, biases))
+    return in_tree(net, params, _written(net, leaves_of(net, params), kernels, biases))
 
 
 def _explain(net: Net, params: Params, missed: Sequence[int]) -> str:
@@ -128,7 +123,7 @@ def _explain(net: Net, params: Params, missed: Sequence[int]) -> str:
     others = [other for other in graph.layers if other is not layer and other.kernel.leaves & leaves_on(way)]
     if any(side.leaves & leaves_on(way) for side in _sides(way)):
         cause = "it divides its weights by a norm of them, as spectral normalization does, which undoes the change"
-    elif spacing(net, graph.layout.match(params), layer.kernel) > _MOST_ROUNDING:
+    elif spacing(net, leaves_of(net, params), layer.kernel) > _MOST_ROUNDING:
         cause = "its weights are rounded to fewer than 16 bits"
     elif others and not any(side.shape == layer.kernel.shape for side in _sides(way)):
         cause = (

@@ -1,5 +1,6 @@
 """The graph of a network, its effective weights and its gains."""
 
+from jaxbounds.network._access import arrays_of, layers_of, leaves_of, paths_of, tree_of, with_arrays
 from jaxbounds.network._arithmetic import Activation, Add, Bias, Mask, Scale, Shift
 from jaxbounds.network._gains import gains, log_radii
 from jaxbounds.network._graph import Graph, Node, Original

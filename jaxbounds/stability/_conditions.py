@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxbounds._base import Params, Printable, Report, as_float, describe, from_log, is_concrete, safe_log
-from jaxbounds.network import Leaves, Net
+from jaxbounds._base import Estimate, Params, Printable, Report, as_float, describe, from_log, is_concrete, safe_log
+from jaxbounds.curvature import Trainable
+from jaxbounds.network import Leaves, Net, layers_of, leaves_of
+from jaxbounds.stability._arguments import SOURCE, Number, checked, quantity, signs, status_of
 from jaxbounds.stability._curvature import gradient_bound
-from jaxbounds.stability._estimate import SOURCE, Estimate, quantity
-from jaxbounds.stability._flat import Flat, checked, signs
-from jaxbounds.stability._gap import Number, history, plotted_factor, step_size_limit
+from jaxbounds.stability._gap import history, plotted_factor, step_size_limit
 
 _RULES = {
     "input_norm": "max ‖x‖ ≤ 1",
@@ -123,12 +123,9 @@ def conditions(
     losses = history(losses)
     if losses.ndim != 1 or not losses.size:
         raise ValueError(f"losses has shape {losses.shape}, but must be one run's steps; for several use jax.vmap")
-    layout = net._graph.layout
-    trees = final, layout.match(initial, "initial"), final if target is None else layout.match(target, "target")
-    eta, beta = (
-        quantity("step_size", step_size, positive=True),
-        quantity("depth_constant", depth_constant, positive=True),
-    )
+    trees = final, leaves_of(net, initial, "initial"), final if target is None else leaves_of(net, target, "target")
+    eta = quantity("step_size", step_size, positive=True)
+    beta = quantity("depth_constant", depth_constant, positive=True)
     if eta.ndim or beta.ndim:
         raise ValueError("step_size and depth_constant must each be one number; for several use jax.vmap")
     return _conditions(net, trees, x, signs(y, x), losses, eta, beta)
@@ -138,8 +135,10 @@ def conditions(
 def _conditions(
     net: Net, trees: tuple[Leaves, ...], x: jax.Array, y: jax.Array, losses: jax.Array, eta: jax.Array, beta: jax.Array
 ) -> Conditions:
-    final, start, target = (Flat(net, leaves) for leaves in trees)
-    final_loss, start_loss, target_loss = (flat.loss(flat.weights, x, y) for flat in (final, start, target))
+    final, start, target = (Trainable(net, leaves) for leaves in trees)
+    final_loss, start_loss, target_loss = (
+        jax.nn.softplus(-y * model.outputs(model.moving, x).ravel()).mean() for model in (final, start, target)
+    )
     bound = gradient_bound(net, trees[1], x)
     radius, time = jnp.linalg.norm(target.weights - start.weights), eta * losses.size
     depth, width = shape_of(net)
@@ -156,7 +155,7 @@ def _conditions(
     met = {name: left <= right for name, (left, right) in logs.items()}
     met |= {name: logs[name][0] >= logs[name][1] for name in ("radius", "width")}
     met |= {"input_norm": sides["input_norm"][0] <= _UNIT_NORM, "step_size": eta < sides["step_size"][1]}
-    status = final.status(x, y) | start.status(x) | target.status(x)
+    status = status_of(final, x, y) | status_of(start, x) | status_of(target, x)
     return Conditions(
         collections.OrderedDict((name, met[name] & (status == 0)) for name in _RULES),
         collections.OrderedDict((name, logs[name][0]) for name in _RULES),
@@ -169,5 +168,5 @@ def _conditions(
 
 def shape_of(net: Net) -> tuple[int, int]:
     """The number of hidden layers, and the least of their widths."""
-    hidden = net._graph.layers[:-1]
+    hidden = layers_of(net)[:-1]
     return len(hidden), min((layer.outputs for layer in hidden), default=1)

@@ -5,13 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxbounds._base import Params, Status, flag
-from jaxbounds.curvature import Objective
+from jaxbounds._base import Estimate, Params, Status, flag
+from jaxbounds.curvature import Objective, Trainable, make_estimate
 from jaxbounds.linalg import Extreme, Matvec, top_of_spectrum
 from jaxbounds.margins import Targets
 from jaxbounds.network import Leaves, Net
-from jaxbounds.stability._estimate import Estimate, claim, make_estimate
-from jaxbounds.stability._flat import Flat, checked, signs
+from jaxbounds.stability._arguments import checked, claim, signs, status_of
 
 _GRADIENT_ENTRIES, _MOST_STEPS = 2**22, 512
 _ON_THE_SAMPLE = "the largest over these examples stands in for the largest over all inputs"
@@ -94,39 +93,38 @@ def least_loss_eigenvalue(net: Net, params: Params, x: ArrayLike, y: ArrayLike) 
 
 @jax.jit
 def _gradient_bound(net: Net, leaves: Leaves, x: jax.Array) -> Estimate:
-    flat = Flat(net, leaves)
+    model = Trainable(net, leaves)
 
     def norm(example: jax.Array) -> jax.Array:
         # Leaf by leaf, so that the gradient is never joined into one vector.
-        parts = jax.grad(lambda named: flat.logits_of(named, example[None])[0])(flat.moving)
+        parts = jax.grad(lambda moving: model.outputs(moving, example[None]).sum())(model.moving)
         return jnp.sqrt(sum(jnp.sum(part**2) for part in parts.values()))
 
-    norms = lax.map(norm, x, batch_size=min(len(x), max(1, _GRADIENT_ENTRIES // flat.weights.size)))
+    norms = lax.map(norm, x, batch_size=min(len(x), max(1, _GRADIENT_ENTRIES // model.weights.size)))
     about = claim("gradient_bound", "printed", _ON_THE_SAMPLE)
-    return make_estimate(about, norms.max(), flat.status(x), mean=norms.mean(), by_example=norms)
+    return make_estimate(about, norms.max(), status_of(model, x), mean=norms.mean(), by_example=norms)
 
 
 @jax.jit
 def _model_hessian_norm(net: Net, leaves: Leaves, x: jax.Array) -> Estimate:
-    flat = Flat(net, lax.stop_gradient(leaves))
+    model = Trainable(net, lax.stop_gradient(leaves))
 
     def norm(example: jax.Array) -> jax.Array:
-        _, product = jax.linearize(lambda w: jax.grad(flat.logit)(w, example), flat.weights)
-        return _extremes(product, flat.weights, 1e-3)[1]
+        gradient = jax.grad(lambda weights: model.outputs(model.unravel(weights), example[None]).sum())
+        return _extremes(jax.linearize(gradient, model.weights)[1], model.weights, 1e-3)[1]
 
     norms = lax.map(norm, x)
     about = claim("model_hessian_norm", "restated", _ON_THE_SAMPLE, _SMOOTH)
-    return make_estimate(about, norms.max(), flat.status(x), mean=norms.mean(), by_example=norms)
+    return make_estimate(about, norms.max(), status_of(model, x), mean=norms.mean(), by_example=norms)
 
 
 @jax.jit
 def _least_loss_eigenvalue(net: Net, leaves: Leaves, x: jax.Array, y: jax.Array) -> Estimate:
-    leaves = lax.stop_gradient(leaves)
-    flat, objective = Flat(net, leaves), Objective(net, leaves, x, Targets((y == 1).astype(jnp.int32)))
-    least, norm = _extremes(objective.product(), flat.weights, 1e-4)
-    about, status = claim("least_loss_eigenvalue", "restated", _SMOOTH), flat.status(x, y)
+    objective = Objective(net, lax.stop_gradient(leaves), x, Targets((y == 1).astype(jnp.int32)))
+    least, norm = _extremes(objective.product(), objective.weights, 1e-4)
+    about, status = claim("least_loss_eigenvalue", "restated", _SMOOTH), status_of(objective, x, y)
     status = jnp.where(status == 0, flag(~least.converged, Status.NOT_CONVERGED), status)
-    return make_estimate(about, -least.value, status, loss=objective.loss(flat.weights), hessian_norm=norm)
+    return make_estimate(about, -least.value, status, loss=objective.loss(objective.weights), hessian_norm=norm)
 
 
 def _extremes(product: Matvec, like: jax.Array, tolerance: float) -> tuple[Extreme, jax.Array]:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxbounds.stability._estimate import Estimate, claim, make_estimate, quantity
-
-Number = ArrayLike | Estimate
+from jaxbounds._base import Estimate
+from jaxbounds.curvature import make_estimate
+from jaxbounds.stability._arguments import Number, claim, quantity
 
 _GAP_CONSTANT = 2.2
 _SETTING = "logistic loss, full-batch descent, ‖x‖ ≤ 1 and a smooth NTK-scaled net"

@@ -8,12 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxbounds._base import Params, Report, checked_number, is_concrete, named_leaves, replace_leaves, whole_number
-from jaxbounds.network import Leaves, Net
+from jaxbounds._base import (
+    Estimate,
+    Params,
+    Report,
+    checked_number,
+    is_concrete,
+    named_leaves,
+    replace_leaves,
+    whole_number,
+)
+from jaxbounds.curvature import Trainable, make_estimate
+from jaxbounds.network import Leaves, Net, paths_of
+from jaxbounds.stability._arguments import Number, checked, claim, quantity, signs, status_of
 from jaxbounds.stability._conditions import shape_of
-from jaxbounds.stability._estimate import Estimate, claim, make_estimate, quantity
-from jaxbounds.stability._flat import Flat, checked, signs
-from jaxbounds.stability._gap import Number
 
 # Float32 cannot tell a margin from zero below this share of the gradients' size.
 _RESOLUTION = 1e-5
@@ -95,18 +103,12 @@ def ntk_margin(
     duals, ceiling = _search(net, leaves, x, y, steps, tolerance)
     margins, length, direction, output_bound, status = _combine(net, leaves, x, y, duals.astype(np.float32))
     length = jnp.where(length == 0, 1, length)
-    found = make_estimate(
-        claim("ntk_margin", "printed", _ON_THE_SAMPLE),
-        margins.min() / length,
-        status,
-        ceiling=np.float32(ceiling),
-        output_bound=output_bound,
-    )
-    given = named_leaves(params)
-    paths = net._graph.layout.paths_in(given)
-    zeros = {path: jnp.zeros(np.shape(leaf), length.dtype) for path, leaf in given.items()}
+    paths = paths_of(net, params)
+    zeros = {path: jnp.zeros(np.shape(leaf), length.dtype) for path, leaf in named_leaves(params).items()}
     witness = replace_leaves(params, zeros | {paths[path]: part / length for path, part in direction.items()})
-    return NtkMargin(found.value, found.status, found.terms, found.claim, witness, shape_of(net)[0])
+    terms = {"ceiling": jnp.float32(ceiling), "output_bound": output_bound}
+    about = claim("ntk_margin", "printed", _ON_THE_SAMPLE)
+    return NtkMargin(margins.min() / length, status, terms, about, witness, shape_of(net)[0])._flagged(0)
 
 
 @jax.jit
@@ -114,11 +116,11 @@ def _combine(
     net: Net, leaves: Leaves, x: jax.Array, y: jax.Array, duals: jax.Array
 ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array], jax.Array, jax.Array]:
     """For w = Σ a_i·y_i·∇Φ(x_i): each y_i·⟨∇Φ(x_i), w⟩, ‖w‖ and w; then B₀ and the status."""
-    flat = Flat(net, leaves)
-    outputs, linear = jax.linearize(lambda moving: y * flat.logits_of(moving, x), flat.moving)
-    (direction,) = jax.linear_transpose(linear, flat.moving)(duals.astype(outputs.dtype))
+    model = Trainable(net, leaves)
+    outputs, linear = jax.linearize(lambda moving: y * model.outputs(moving, x).ravel(), model.moving)
+    (direction,) = jax.linear_transpose(linear, model.moving)(duals.astype(outputs.dtype))
     length = jnp.sqrt(sum(jnp.sum(part**2) for part in direction.values()))
-    return linear(direction), length, direction, jnp.abs(outputs).max(), flat.status(x, y)
+    return linear(direction), length, direction, jnp.abs(outputs).max(), status_of(model, x, y)
 
 
 def _search(

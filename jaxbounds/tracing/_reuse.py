@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
 
+from jaxbounds._base import is_key
+
 _MOST_PROGRAMS = 32
 _WITH_OWN_DERIVATIVE = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
 
@@ -122,7 +124,5 @@ def _constant(literal: Any) -> Hashable:
 
 
 def _digest(value: Any) -> bytes:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    array = np.asarray(value)
+    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
     return hashlib.sha256(str(array.dtype).encode() + array.tobytes()).digest()

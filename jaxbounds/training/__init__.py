@@ -1,14 +1,13 @@
 """A small optax loop for experiments. The analysis never depends on it: any other loop's weights do as well."""
 
 from jaxbounds.training._certify import certify
-from jaxbounds.training._code_length import code_length
 from jaxbounds.training._loop import Run, train
 from jaxbounds.training._losses import cross_entropy
 from jaxbounds.training._low_rank import LowRankDense
 from jaxbounds.training._penalties import StatefulPenalty, convex_net_penalty, path_norm_penalty, schatten_penalty
 from jaxbounds.training._posterior import train_posterior
 from jaxbounds.training._projection import limit_spectral_norms, spectral_projection
-from jaxbounds.training._quantization import quantization_aware
+from jaxbounds.training._quantization import code_length, quantization_aware
 from jaxbounds.training._spectral_penalties import spectral_complexity_penalty, spectral_penalty
 
 __all__ = [

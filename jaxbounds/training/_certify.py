@@ -15,9 +15,9 @@ from jaxbounds._base import Bound, Params, checked_number, progress_bar, whole_n
 from jaxbounds._codec import coded_paths, decode, nearest_step_index, step_of
 from jaxbounds.bounds import checked_choices
 from jaxbounds.compression import encode
-from jaxbounds.curvature import Trainable
+from jaxbounds.curvature import Trainable, activations_of
 from jaxbounds.margins import checked_examples
-from jaxbounds.network import Net, input_tree
+from jaxbounds.network import Net, arrays_of, input_tree, layers_of, tree_of
 from jaxbounds.tracing import trace
 from jaxbounds.training._descent import Descent, descend
 from jaxbounds.training._losses import bounded_loss, counted_labels, random_batches
@@ -109,8 +109,8 @@ def certify(
     labels, counted = counted_labels(net, x, y)
     steps = _default_steps(net, len(counted)) if steps is None else whole_number("steps", steps, 1)
 
-    start = Trainable(net, net._graph.layout.match(initial))
-    arrays = dict(zip(net._graph.layout.used, start.leaves_with(start.moving).arrays, strict=True))
+    start = Trainable(net, initial)
+    arrays = arrays_of(net, initial) | start.moving
     # The start may depend on the data, even by a module's own initializer, so the reference takes one paid bit from it.
     base = {path: jnp.full_like(array, (array == 1).all()) for path, array in arrays.items()}
     candidates = int(candidates) * 2 ** len(base)
@@ -125,8 +125,8 @@ def certify(
     for path in paths:
         step = chosen[path] = sizes[path] if path in integers and integers[path].any() else step
     trained = {path: base[path] + chosen[path] * integers.get(path, 0) for path in paths}
-    reference = net._graph.layout.tree(base)
-    data = encode(net, net._graph.layout.tree(trained), step=chosen, reference=reference)
+    reference = tree_of(net, base)
+    data = encode(net, tree_of(net, trained), step=chosen, reference=reference)
     bound = bounds.compression(
         net, data, x, y, delta=delta, reference=reference, candidates=candidates, trust_constants=trust_constants
     )
@@ -134,11 +134,9 @@ def certify(
 
 
 def _default_steps(net: Net, examples: int) -> int:
-    graph = net._graph
-    products = sum(
-        layer.positions * layer.parameter_count for layer in graph.layers if layer.operator.kind != "embedding"
-    )
-    work = products + _ACTIVATION_COST * sum(math.prod(node.shape) for node in graph.nodes)
+    multiplying = [layer for layer in layers_of(net) if layer.operator.kind != "embedding"]
+    products = sum(layer.positions * layer.parameter_count for layer in multiplying)
+    work = products + _ACTIVATION_COST * activations_of(net)
     return int(max(_FEWEST_STEPS, min(_WORK / (work * _BATCH), _MOST_STEPS, _MOST_EPOCHS * examples / _BATCH)))
 
 

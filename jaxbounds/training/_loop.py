@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaxbounds._base import whole_number
+from jaxbounds._base import is_key, whole_number
 from jaxbounds.network import input_tree
 from jaxbounds.tracing import compiled_for
 from jaxbounds.training._descent import descend
@@ -171,7 +171,7 @@ def _on_device(array: Any) -> jax.Array:
 
 def _stack(leaves: Sequence[jax.Array], axis: int) -> jax.Array:
     """On the host, which compiles nothing, unless the leaves are random keys or are spread over devices."""
-    if jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key) or len(leaves[-1].devices()) > 1:
+    if is_key(leaves[0]) or len(leaves[-1].devices()) > 1:
         return jnp.stack(leaves, axis)
     return jax.device_put(np.stack(leaves, axis), leaves[-1].sharding if leaves[-1].committed else None)
 

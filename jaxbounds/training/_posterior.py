@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxbounds._base import Params, checked_number, progress_bar, whole_number
 from jaxbounds.curvature import Trainable
 from jaxbounds.margins import checked_examples, error_of
-from jaxbounds.network import Net
+from jaxbounds.network import Net, arrays_of, tree_of
 from jaxbounds.training._descent import Descent, descend
 from jaxbounds.training._losses import bounded_loss, counted_labels, random_batches
 
@@ -66,7 +66,7 @@ def train_posterior(
     steps, batch_size = whole_number("steps", steps, 1), whole_number("batch_size", batch_size, 1)
     rate = optax.cosine_decay_schedule(checked_number("learning_rate", learning_rate, "(0, inf)"), steps, 0.02)
     x, (labels, counted) = checked_examples(net, x), counted_labels(net, x, y)
-    start, n = Trainable(net, net._graph.layout.match(reference, "reference")), len(counted)
+    start, n = Trainable(net, reference, "reference"), len(counted)
 
     def gaussian(state: Any) -> tuple[Any, Any]:
         """Each leaf has a size of its own, which moves offsets and deviations together and so leaves the KL alone."""
@@ -93,9 +93,9 @@ def train_posterior(
     batches = islice(random_batches(x, labels, counted, batch_size, seed), steps)
     with progress_bar("Steps", steps, shown=progress) as advance:
         last = descend(descent.step, first, batches, lambda *_: advance(1))
-    (offsets, scales), layout = gaussian(last.weights), net._graph.layout
-    mean = dict(zip(layout.used, start.leaves_with(jax.tree.map(jnp.add, start.moving, offsets)).arrays, strict=True))
-    return {"mean": layout.tree(mean), "scale": layout.tree(jax.tree.map(jnp.zeros_like, mean) | scales)}
+    offsets, scales = gaussian(last.weights)
+    mean = arrays_of(net, reference) | jax.tree.map(jnp.add, start.moving, offsets)
+    return {"mean": tree_of(net, mean), "scale": tree_of(net, jax.tree.map(jnp.zeros_like, mean) | scales)}
 
 
 def _divergence(offsets: jax.Array, logs: jax.Array) -> jax.Array:

@@ -7,19 +7,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxbounds._base import (
-    Params,
-    UnsupportedError,
-    checked_choice,
-    filtered_jit,
-    listed,
-    named_leaves,
-    per_layer,
-    traced_number,
-)
+from jaxbounds._base import Params, UnsupportedError, checked_choice, filtered_jit, listed, per_layer, traced_number
 from jaxbounds.edits import Written, in_tree, require_writable, spacing, written
 from jaxbounds.linalg import gram, over_batch
-from jaxbounds.network import Kernels, Leaves, Net, bind, check_net, tied_layers
+from jaxbounds.network import (
+    Kernels,
+    Leaves,
+    Net,
+    bind,
+    check_net,
+    layers_of,
+    leaves_of,
+    paths_of,
+    tied_layers,
+    with_arrays,
+)
 from jaxbounds.training._penalties import spectral_multiple
 
 Method = Literal["clip", "scale"]
@@ -86,9 +88,8 @@ def spectral_projection(net: Net, limit: Any, *, method: Method = "clip") -> opt
     limits = _layer_limits(net, limit, method)
 
     def init(params: Params) -> optax.EmptyState:
-        layout = net._graph.layout
-        paths = layout.paths_in(named_leaves(params))
-        if unseen := [name for name in layout.used if name not in paths]:
+        paths = paths_of(net, params)
+        if unseen := [name for name in net._graph.layout.used if name not in paths]:
             raise UnsupportedError(
                 f"the layers' norms depend on {listed(unseen)}, which the optimizer is not given. Batch norm undoes "
                 "any scaling of a kernel as it trains: use spectral_penalty, or limit_spectral_norms afterwards."
@@ -111,7 +112,7 @@ def spectral_projection(net: Net, limit: Any, *, method: Method = "clip") -> opt
 def _layer_limits(net: Net, limit: Any, method: str) -> dict[int, Any]:
     check_net(net)
     checked_choice("method", method, ("clip", "scale"))
-    names, layers = net.layer_names, net._graph.layers
+    names, layers = net.layer_names, layers_of(net)
     limits = {index: traced_number("limit", value) for index, value in per_layer("limit", limit, names).items()}
     limits = {index: value for index, value in limits.items() if layers[index].kernel.leaves}
     require_writable(net, limits, "Name only the other layers, or use spectral_penalty.")
@@ -119,12 +120,12 @@ def _layer_limits(net: Net, limit: Any, method: str) -> dict[int, Any]:
 
 
 def _project(net: Net, params: Params, limits: dict[int, Any], method: str) -> Params:
-    return in_tree(net, params, _limited(net, net._graph.layout.match(params), limits, method))
+    return in_tree(net, params, _limited(net, leaves_of(net, params), limits, method))
 
 
 @filtered_jit
 def _limited(net: Net, leaves: Leaves, limits: dict[int, Any], method: str) -> Written:
-    weights, layers = bind(net, leaves), net._graph.layers
+    weights, layers = bind(net, leaves), layers_of(net)
     tied = {index: group for group in tied_layers(net) for index in group}
     limits = {index: limit.astype(weights.kernel(index).dtype) for index, limit in limits.items()}
     clipped = {}
@@ -140,7 +141,7 @@ def _limited(net: Net, leaves: Leaves, limits: dict[int, Any], method: str) -> W
     narrow = [index for index, gap in spacings.items() if gap > 1e-6]
 
     def uppers(indices: Iterable[int]) -> tuple[Kernels, dict[int, jax.Array]]:
-        now = bind(net, edit.applied_to(net, leaves))
+        now = bind(net, with_arrays(net, leaves, edit.leaves))
         return now, {index: layers[index].operator.norm(now.kernel(index), upper=True) for index in indices}
 
     for room in _ROOMS if narrow else _ROOMS[:1]:
@@ -150,7 +151,7 @@ def _limited(net: Net, leaves: Leaves, limits: dict[int, Any], method: str) -> W
         least = {
             index: jnp.stack([factors[i] for i in tied.get(index, [index]) if i in factors]).min() for index in factors
         }
-        more = written(net, edit.applied_to(net, leaves), {i: weights.kernel(i) * least[i] for i in least})
+        more = written(net, with_arrays(net, leaves, edit.leaves), {i: weights.kernel(i) * least[i] for i in least})
         edit = Written(edit.leaves | more.leaves, edit.missed | more.missed)
     return edit._replace(
         missed=edit.missed | {index: norm > limits[index] for index, norm in uppers(narrow)[1].items()}

@@ -1,10 +1,11 @@
-"""Training that ends on a grid."""
+"""Training that ends on a grid, and a differentiable stand-in for the length of its code."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from jaxbounds._base import (
     Params,
@@ -16,7 +17,6 @@ from jaxbounds._base import (
     whole_number,
 )
 from jaxbounds._codec import Steps, step_indices, step_of
-from jaxbounds.training._code_length import leaf_bits
 
 # As shares of the run.
 _FULL_PENALTY, FIRST_FIXED, _ALL_FIXED = 1 / 3, 0.65, 0.98
@@ -75,15 +75,11 @@ def quantization_aware(
     """
     steps, bit_cost = whole_number("steps", steps, 1), checked_number("bit_cost", bit_cost, "[0, inf)")
 
-    def sizes_of(params: Params) -> dict[str, float]:
-        paths = list(named_leaves(params))
-        return dict(zip(paths, map(step_of, step_indices(step, paths)), strict=True))
-
     def latent_tree(params: Params, leaves: dict[str, _Leaf]) -> Params:
         return replace_leaves(params, {path: leaf.latent for path, leaf in leaves.items()})
 
     def init(params: Params) -> _State:
-        arrays, sizes, leaves = named_leaves(params), sizes_of(params), {}
+        arrays, sizes, leaves = named_leaves(params), _sizes(params, step), {}
         # One draw for all leaves compiles much sooner than one for each.
         draws = jax.random.uniform(jax.random.key(seed), (3, sum(array.size for array in arrays.values())), jnp.float32)
         for path, array in arrays.items():
@@ -94,12 +90,12 @@ def quantization_aware(
     def update(gradients: Params, state: Any, params: Params = None) -> tuple[Params, _State]:
         if params is None:
             raise ValueError("quantization_aware needs the weights: call update(gradients, state, params).")
-        sizes, progress, slopes = sizes_of(params), as_float(state.done + 1) / steps, named_leaves(gradients)
+        sizes, progress, slopes = _sizes(params, step), as_float(state.done + 1) / steps, named_leaves(gradients)
         price = bit_cost * jnp.minimum(1, progress / _FULL_PENALTY)
 
         def objective(latent: jax.Array, path: str) -> jax.Array:
             loss = (state.leaves[path].noisy(latent) * slopes[path]).sum() * sizes[path]
-            return loss + price * leaf_bits(latent) if bit_cost else loss
+            return loss + price * _leaf_bits(latent) if bit_cost else loss
 
         pulled = {path: jax.grad(objective)(leaf.latent, path) for path, leaf in state.leaves.items()}
         with usual_promotion():
@@ -117,3 +113,53 @@ def quantization_aware(
         return replace_leaves(params, changes), _State(state.done + 1, leaves, inner)
 
     return optax.GradientTransformation(init, update)
+
+
+def code_length(params: Params, step: Steps) -> jax.Array:
+    """Roughly the bits that `compression.encode` needs at this step, as a penalty whose gradient shortens the code.
+
+    Like the coder, it prices a non-zero weight by how rare they are in its row, column and other slices, so it prunes
+    whole units and channels as well as single weights. It is an estimate: a bound charges the bytes themselves.
+
+    Args:
+      params: The parameters.
+      step: One step for all leaves, or a dict from every leaf's path.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxbounds import training
+      >>> sparse, dense = {"w": jnp.eye(50)}, {"w": jnp.arange(2500.0).reshape(50, 50) % 7 - 3}
+      >>> bool(training.code_length(sparse, 1) < training.code_length(dense, 1) / 10)
+      True
+    """
+    sizes = _sizes(params, step)
+    bits = [_leaf_bits(as_float(leaf) / sizes[path]) for path, leaf in named_leaves(params).items()]
+    return sum(bits, jnp.float32(0))
+
+
+def _sizes(params: Params, step: Steps) -> dict[str, float]:
+    """Each leaf's step, as the format rounds it."""
+    paths = list(named_leaves(params))
+    return dict(zip(paths, map(step_of, step_indices(step, paths)), strict=True))
+
+
+def _leaf_bits(weights: jax.Array) -> jax.Array:
+    """Of weights in units of their step. The model's own parameters are fitted, and carry no gradient."""
+    # |w|, with gradient 0 at 0.
+    size = weights * jnp.sign(weights)
+    if weights.ndim < 2:
+        return (1 + 2 * jnp.log2(1 + size)).sum()
+    # Concave from 0 to 1, so that a few whole weights cost less than many fractions.
+    present = jnp.minimum(1, 1.5 * size / (size + 0.5))
+    counts = lax.stop_gradient(present)
+    chance = density = (counts.sum() + 0.5) / (weights.size + 1)
+    for axis, length in enumerate(weights.shape):
+        seen = counts.sum([other for other in range(weights.ndim) if other != axis], keepdims=True)
+        chance = chance * (seen + 2) / (density * weights.size / length + 2)
+    # The ceiling keeps a non-zero weight dearer than a zero, even in a leaf that is still dense.
+    chance = jnp.clip(chance, 1e-4, 0.6)
+    # Magnitudes are geometric, with this mean beyond 1.
+    beyond = jnp.maximum(size - 1, 0).sum()
+    mean = lax.stop_gradient((beyond + 1) / (counts.sum() + 1))
+    flags = -present * jnp.log2(chance) - (1 - present) * jnp.log2(1 - chance)
+    return flags.sum() + present.sum() * (1 + jnp.log2(1 + mean)) + beyond * jnp.log2(1 + 1 / mean)
