@@ -13,7 +13,8 @@ from tests.released.record import exports
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, jaxbounds; print(*{'pandas', 'matplotlib', 'optax', 'orbax', 'flax'} & set(sys.modules))"
+    heavy = {"pandas", "matplotlib", "optax", "orbax", "flax", "tensorstore", "rich", "pooch", "scipy.stats"}
+    code = f"import sys, jaxbounds; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip() == ""
 
 

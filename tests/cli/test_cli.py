@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,7 @@ def test_mistake_gets_a_message_before_any_work(run, args, code, message):
 
 
 def test_runs_as_a_module():
-    command = [sys.executable, "-m", "jaxbounds", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "jaxbounds", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
     assert "demo" in result.stdout
+    assert not re.findall(r"(?m)\| +(flax|pandas|matplotlib)$", result.stderr)

@@ -87,3 +87,10 @@ def test_mistakes_are_named():
         plot.layer_factors(measure(norm=np.ones(2)), terms=["gain"])
     with pytest.raises(ValueError, match="one checkpoint"):
         plot.singular_value_decay([np.ones((2, 3))])
+
+
+def test_a_power_law_is_fitted_with_no_compilation(ax, no_compilation):
+    # The k-th eigenvalue is k^(−1/2), so the density falls as λ^−3.
+    with no_compilation():
+        plot.power_law_fit(np.arange(1, 212) ** -0.25, ax=ax)
+    assert legend(ax)[1].startswith("α = 3.0")
