@@ -40,14 +40,18 @@ def host_norm(w: np.ndarray, *, upper: bool = False, proved: bool = False) -> fl
 
 def host_singular_values(w: np.ndarray) -> np.ndarray:
     """`singular_values`. It also takes narrower floats and integers, and widens them a piece at a time."""
-    entries, scale = host_rescale(w)
+    if w.itemsize <= 4 and w.size > _MOST_ENTRIES_FOR_AN_SVD:
+        # The root of float64's rounding is less than float32's, so this is both faster and closer than a float32 SVD.
+        # Float64 holds the squares of all such entries, so they need no scale.
+        with np.errstate(invalid="ignore"):
+            squares = _gram(w)
+        if not np.isfinite(squares.trace()):
+            return np.full(len(squares), np.nan)
+        return np.sqrt(np.maximum(np.linalg.eigvalsh(squares)[::-1], 0))
+    entries, scale = host_rescale(w.astype(np.float64, copy=False))
     if not scale > 0:
         return np.full(min(w.shape), scale)
-    if w.dtype == np.float64 or w.size <= _MOST_ENTRIES_FOR_AN_SVD:
-        values = np.linalg.svdvals((entries if len(w) >= w.shape[1] else entries.T).astype(np.float64))
-    else:
-        # The root of float64's rounding is less than float32's, so this is both faster and closer than a float32 SVD.
-        values = np.sqrt(np.maximum(np.linalg.eigvalsh(_gram(entries))[::-1], 0))
+    values = np.linalg.svdvals(entries if len(w) >= w.shape[1] else entries.T)
     with np.errstate(over="ignore"):
         return scale * values
 
@@ -57,14 +61,12 @@ def host_rescale(w: np.ndarray) -> tuple[np.ndarray, float]:
 
     The scale is a power of two, or 0 if `w` is zero or empty, or NaN if it is not finite.
     """
-    largest = float(np.maximum(float(w.max()), -float(w.min()))) if w.size else 0.0
+    largest = float(np.maximum(w.max(initial=0), -w.min(initial=0)))
     if not 0 < largest < math.inf:
         return w, 0.0 if largest == 0 else math.nan
     exponent = math.frexp(largest)[1] - 1
     # Most weights need no copy.
-    if abs(exponent) <= 12:
-        return w, 1.0
-    return np.ldexp(w if w.itemsize >= 4 else w.astype(np.float32), -exponent), 2.0**exponent
+    return (w, 1.0) if abs(exponent) <= 12 else (np.ldexp(w, -exponent), 2.0**exponent)
 
 
 def _gram(w: np.ndarray) -> np.ndarray:
