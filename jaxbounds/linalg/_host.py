@@ -5,16 +5,15 @@ Each function takes float32 or float64, gives float64, and agrees with its compi
 
 import functools
 import math
-import operator
 
 import numpy as np
 
 from jaxbounds.linalg._lanczos import host_top_eigenvalue
 from jaxbounds.linalg._products import LONGEST_SUM
-from jaxbounds.linalg._spectral_norm_upper import rounding_allowance, slack_of
+from jaxbounds.linalg._spectral_norm_upper import eigenvalue_ceiling, rounding_allowance
 
 # Up to this side, LAPACK finds all the eigenvalues sooner than a loop in Python finds one.
-_LARGEST_FOR_LAPACK = 96
+_LARGEST_FOR_LAPACK = 128
 _MOST_ENTRIES_FOR_AN_SVD = 2**12
 
 
@@ -34,7 +33,8 @@ def host_norm(w: np.ndarray, *, upper: bool = False, proved: bool = False) -> fl
         allowance = rounding_allowance(*w.shape, np.float64) + 8 * float(info.eps)
     else:
         allowance = rounding_allowance(*w.shape, w.dtype)
-    square = _eigenvalue_ceiling(_gram(entries), w.dtype) * (1 + allowance)
+    matrix = _gram(entries)
+    square = eigenvalue_ceiling(matrix, _top_of_gram(matrix, w.dtype), w.dtype) * (1 + allowance)
     return scale * math.sqrt(square) + 2 * math.sqrt(w.size) * float(info.tiny)
 
 
@@ -73,7 +73,7 @@ def _gram(w: np.ndarray) -> np.ndarray:
     """`gram` in float64, in the same pieces."""
     wide = w if len(w) <= w.shape[1] else w.T
     pieces = (wide[:, at : at + LONGEST_SUM].astype(np.float64) for at in range(0, wide.shape[1], LONGEST_SUM))
-    return functools.reduce(operator.iadd, (piece @ piece.T for piece in pieces))
+    return functools.reduce(np.add, (piece @ piece.T for piece in pieces))
 
 
 def _top_square(w: np.ndarray) -> float:
@@ -82,31 +82,11 @@ def _top_square(w: np.ndarray) -> float:
     if short <= _LARGEST_FOR_LAPACK or (short <= 1024 and long > 2 * LONGEST_SUM):
         return _top_of_gram(_gram(w), w.dtype)
     wide = wide if wide.flags.forc else wide.copy()
-    return host_top_eigenvalue(lambda x: wide @ (x @ wide), short, w.dtype)
+    return host_top_eigenvalue(lambda x: wide @ (x @ wide), short, wide)
 
 
 def _top_of_gram(matrix: np.ndarray, dtype: np.dtype) -> float:
     if len(matrix) <= _LARGEST_FOR_LAPACK:
         return float(np.linalg.eigvalsh(matrix)[-1])
-    return host_top_eigenvalue(matrix.astype(dtype, copy=False).dot, len(matrix), dtype)
-
-
-def _eigenvalue_ceiling(matrix: np.ndarray, dtype: np.dtype) -> float:
-    """`eigenvalue_ceiling`, with the slack of `dtype`."""
-    slack, high = slack_of(dtype), float(matrix.trace())
-    low = max(_top_of_gram(matrix, dtype), float(matrix.diagonal().max()))
-    trial = low * (1 + slack)
-    while high > low * (1 + 1.5 * slack):
-        low, high = (low, trial) if _has_factor(matrix, trial) else (trial, high)
-        trial = math.sqrt(low * high)
-    return high
-
-
-def _has_factor(matrix: np.ndarray, shift: float) -> bool:
-    shifted = -matrix
-    shifted.flat[:: len(matrix) + 1] += shift
-    try:
-        # LAPACK's layout is the transpose of ours.
-        return bool(np.linalg.cholesky(shifted.T)[-1, -1] > 0)
-    except np.linalg.LinAlgError:
-        return False
+    matrix = matrix.astype(dtype, copy=False)
+    return host_top_eigenvalue(matrix.dot, len(matrix), matrix)

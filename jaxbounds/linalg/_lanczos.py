@@ -20,6 +20,7 @@ from jaxbounds.linalg._tridiagonal import Tridiagonal, hidden_weight, host_hidde
 Matvec = Callable[[jax.Array], jax.Array]
 
 _STEPS_PER_CHECK = 8
+_SIZE_TO_CHECK_EVERY_STEP = 2**14
 _MAX_STEPS = 512
 # The chance, over start vectors and for the worst spectrum, of stopping outside the tolerance.
 _RISK = 0.01
@@ -58,20 +59,24 @@ def top_eigenpair(
     return value, _eigenvector(matvec, start, value, steps)
 
 
-def host_top_eigenvalue(matvec: Callable[[np.ndarray], np.ndarray], size: int, dtype: DTypeLike) -> float:
-    """The value of `top_eigenpair`, by the same rule in NumPy. The operator seeds its own start vector."""
-    probe = np.sin(np.arange(1, size + 1, dtype=dtype))
-    start = np.random.default_rng(zlib.crc32(matvec(probe))).uniform(-1, 1, size).astype(dtype)
+def host_top_eigenvalue(
+    matvec: Callable[[np.ndarray], np.ndarray], size: int, weights: np.ndarray, tolerance: float | None = None
+) -> float:
+    """The value of `top_eigenpair`, by the same rule in NumPy. The operator's `weights` give the type and the seed."""
+    reach = 1 + (tolerance or _tolerance(weights.dtype))
+    seed = zlib.crc32(np.ascontiguousarray(weights @ np.sin(np.arange(1, weights.shape[-1] + 1, dtype=weights.dtype))))
+    start = np.random.default_rng(seed).uniform(-1, 1, size).astype(weights.dtype)
     previous, current = np.zeros_like(start), start / np.linalg.norm(start)
     diagonals, couplings, coupling = [], [], 0.0
     for step in range(1, _most_steps(size) + 1):
-        residual = matvec(current) - coupling * previous
+        residual = matvec(current)
+        residual -= coupling * previous
         diagonals.append(float(residual @ current))
         residual -= diagonals[-1] * current
         couplings.append(coupling := math.sqrt(residual @ residual))
-        if step % _STEPS_PER_CHECK == 0 or coupling == 0:
+        if step % _STEPS_PER_CHECK == 0 or size >= _SIZE_TO_CHECK_EVERY_STEP or coupling == 0:
             value = float(np.linalg.eigvalsh(np.diag(diagonals) + np.diag(couplings[:-1], -1))[-1])
-            found, hidden = (host_hidden_weight(diagonals, couplings, value * t) for t in (1, 1 + _tolerance(dtype)))
+            found, hidden = (host_hidden_weight(diagonals, couplings, shift) for shift in (value, value * reach))
             if hidden <= min(_RISK**2 / size, _SETTLED * found):
                 break
         previous, current = current, residual / coupling

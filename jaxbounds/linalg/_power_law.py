@@ -2,7 +2,6 @@
 
 import functools
 import math
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxbounds._base import as_float, auto_sharded, even_size
+from jaxbounds._base import as_float, auto_sharded, even_size, xp
 from jaxbounds.linalg._singular_values import singular_values
 
 # WeightWatcher's: eigenvalues up to this are dropped, and a fit needs so many.
@@ -37,7 +36,7 @@ def fit_power_law(values: ArrayLike) -> PowerLaw:
     """
     values = lax.stop_gradient(jnp.sort(as_float(values), descending=True))
     starts, size = jnp.arange(len(values), dtype=jnp.int32), even_size(len(values), _ENTRIES // len(values))
-    return _best(jnp, values, *lax.map(functools.partial(_fit, jnp, values), starts, batch_size=size))
+    return _best(values, *lax.map(functools.partial(_fit, values), starts, batch_size=size))
 
 
 def host_power_law(values: np.ndarray) -> PowerLaw:
@@ -47,22 +46,22 @@ def host_power_law(values: np.ndarray) -> PowerLaw:
         return PowerLaw(*np.full(len(PowerLaw._fields), np.nan))
     groups = np.array_split(np.arange(len(values))[:, None], math.ceil(len(values) / _TAILS_IN_CACHE))
     with np.errstate(all="ignore"):
-        fits = [_fit(np, values[: lasts.max() + 1], lasts) for lasts in groups]
-    return _best(np, values, *(np.concatenate(part).ravel() for part in zip(*fits, strict=True)))
+        fits = [_fit(values[: lasts.max() + 1], lasts) for lasts in groups]
+    return _best(values, *(np.concatenate(part).ravel() for part in zip(*fits, strict=True)))
 
 
-def _fit(xp: ModuleType, values: Any, last: Any) -> tuple[Any, Any]:
+def _fit(values: Any, last: Any) -> tuple[Any, Any]:
     """The exponent and the distance of the tail that ends at `last`, each along a last axis of length 1."""
-    places = xp.arange(len(values), dtype=values.dtype)
-    tail, count = places <= places[last], places[last] + 1
+    counts, count = np.arange(1, len(values) + 1, dtype=values.dtype), (last + 1).astype(values.dtype)
+    tail = counts <= count
     logs = xp.where(tail, 2 * xp.log1p((values - values[last]) / values[last]), 0)
     total = logs.sum(-1, keepdims=True)
-    gaps = xp.where(tail, abs((places + 1) / count - xp.exp(-count / total * logs)), 0)
+    gaps = xp.where(tail, abs(counts / count - xp.exp(-count / total * logs)), 0)
     usable = (values[last] > _SMALLEST**0.5) & (total > 0)
     return 1 + count / total, xp.where(usable, gaps.max(-1, keepdims=True), xp.inf)
 
 
-def _best(xp: ModuleType, values: Any, exponents: Any, distances: Any) -> PowerLaw:
+def _best(values: Any, exponents: Any, distances: Any) -> PowerLaw:
     # The longest tail wins a tie.
     best = len(values) - 1 - xp.argmin(distances[::-1])
     parts = xp.stack([exponents.ravel()[best], values[best], values[0], distances.ravel()[best]])

@@ -1,12 +1,27 @@
 """Products of batches of matrices, at full precision."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+
+from jaxbounds._base import any_in_jax
 
 _HALVED_ENTRIES = 2**18
 # Rounding error grows with the length of a sum, so longer ones are added up in pieces.
 LONGEST_SUM = 4096
+
+
+def matmul(a: Any, b: Any) -> Any:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST) if any_in_jax([a, b]) else a @ b
+
+
+def einsum(subscripts: str, a: Any, b: Any) -> Any:
+    if any_in_jax([a, b]):
+        return jnp.einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)
+    return np.einsum(subscripts, a, b, optimize=True)
 
 
 def gram(w: jax.Array) -> jax.Array:
@@ -16,7 +31,7 @@ def gram(w: jax.Array) -> jax.Array:
     pieces = (w.shape[axis] - 1) // LONGEST_SUM
 
     def product(piece: jax.Array) -> jax.Array:
-        return jnp.einsum(subscripts, piece, piece, precision=lax.Precision.HIGHEST)
+        return einsum(subscripts, piece, piece)
 
     def add_piece(index: jax.Array, total: jax.Array) -> jax.Array:
         return total + product(lax.dynamic_slice_in_dim(w, index * LONGEST_SUM, LONGEST_SUM, axis))
@@ -34,14 +49,14 @@ def apply(w: jax.Array, x: jax.Array) -> jax.Array:
     """W·x for each matrix."""
     if _is_halved(w):
         return apply(_halves(w), jnp.stack([x, x], axis=-2)).reshape(w.shape[:-1])
-    return jnp.einsum("...ij,...j->...i", w, x, precision=lax.Precision.HIGHEST)
+    return einsum("...ij,...j->...i", w, x)
 
 
 def apply_transposed(w: jax.Array, x: jax.Array) -> jax.Array:
     """Wᵀ·x for each matrix."""
     if _is_halved(w):
         return jnp.sum(apply_transposed(_halves(w), x.reshape(*x.shape[:-1], 2, -1)), axis=-2)
-    return jnp.einsum("...i,...ij->...j", x, w, precision=lax.Precision.HIGHEST)
+    return einsum("...i,...ij->...j", x, w)
 
 
 def _is_halved(w: jax.Array) -> bool:

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxbounds._base import auto_sharded
 from jaxbounds.linalg._matrices import as_matrices, over_batch, rescale
+from jaxbounds.linalg._products import matmul
 
 
 @jax.jit
@@ -60,5 +61,4 @@ def _spectrum(w: jax.Array) -> jax.Array:
 def _spectrum_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     (w,), (tangent,) = primals, tangents
     left, values, right = over_batch(_decomposition)(lax.stop_gradient(w))
-    moved = jnp.matmul(tangent, right.mT, precision=lax.Precision.HIGHEST)
-    return _spectrum(w), jnp.sum(left * moved, axis=-2) * jnp.sign(values)
+    return _spectrum(w), jnp.sum(left * matmul(tangent, right.mT), axis=-2) * jnp.sign(values)

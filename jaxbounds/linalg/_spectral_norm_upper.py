@@ -3,13 +3,16 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbounds._base import auto_sharded, device_error
+from jaxbounds._base import any_in_jax, auto_sharded, device_error, xp
+from jaxbounds.linalg._loops import while_loop
 from jaxbounds.linalg._matrices import as_matrices, magnitude_bits, over_batch, rescale, schedule
 from jaxbounds.linalg._products import apply, apply_transposed, gram, gram_roundings
 from jaxbounds.linalg._spectral_norm import GROUP_BYTES, top_of_gram, with_norm_derivative
@@ -79,24 +82,18 @@ def _checked_norm(w: jax.Array, estimate: jax.Array | None = None, *, proved: bo
         bound *= 1 + 8 * float(jnp.finfo(w.dtype).eps)
     # Devices read subnormal entries as zero, so add the largest norm that these could have.
     nonzero = jnp.max(magnitude_bits(w), axis=(-2, -1)) > 0
-    return bound + jnp.where(nonzero, 2 * math.sqrt(math.prod(w.shape[-2:])) * jnp.finfo(w.dtype).tiny, 0).astype(
-        w.dtype
-    )
+    unseen = 2 * math.sqrt(math.prod(w.shape[-2:])) * float(jnp.finfo(w.dtype).tiny)
+    return bound + unseen * nonzero.astype(w.dtype)
 
 
-def slack_of(dtype: DTypeLike) -> float:
-    """How far above the estimate of the squared norm the first trial lies."""
-    return 2.5e-4 if dtype == jnp.float32 else 1e-7
-
-
-def eigenvalue_ceiling(matrix: jax.Array, estimate: jax.Array) -> jax.Array:
+def eigenvalue_ceiling(matrix: Any, estimate: Any, dtype: DTypeLike | None = None) -> Any:
     """A t for which t·I − G has a Cholesky factorization, close to the least such t whatever the estimate.
 
     The first trial is just above the estimate. If that is refused, bisection goes on up to G's trace, which needs no
-    check.
+    check. How close it gets depends on `dtype`, which is by default that of G.
     """
-    slack = slack_of(matrix.dtype)
-    diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    slack = 2.5e-4 if (matrix.dtype if dtype is None else dtype) == jnp.float32 else 1e-7
+    diagonal = xp.diagonal(matrix, axis1=-2, axis2=-1)
     Search = tuple[jax.Array, jax.Array, jax.Array]
 
     def is_open(search: Search) -> jax.Array:
@@ -105,14 +102,24 @@ def eigenvalue_ceiling(matrix: jax.Array, estimate: jax.Array) -> jax.Array:
 
     def check(search: Search) -> Search:
         low, high, trial = search
-        accepted = jnp.all(jnp.diagonal(_factor(matrix, trial), axis1=-2, axis2=-1) > 0, axis=-1)
-        low = jnp.where(is_open(search) & ~accepted, trial, low)
-        high = jnp.where(is_open(search) & accepted, trial, high)
-        return low, high, jnp.sqrt(low * high)
+        accepted = _has_factor(matrix, trial)
+        low = xp.where(is_open(search) & ~accepted, trial, low)
+        high = xp.where(is_open(search) & accepted, trial, high)
+        return low, high, xp.sqrt(low * high)
 
-    low = jnp.fmax(estimate, jnp.max(diagonal, axis=-1))
-    search = low, jnp.sum(diagonal, axis=-1), low * (1 + slack)
-    return lax.while_loop(lambda search: jnp.any(is_open(search)), check, search)[1]
+    low = xp.fmax(estimate, diagonal.max(-1))
+    return while_loop(lambda search: is_open(search).any(), check, (low, diagonal.sum(-1), low * (1 + slack)))[1]
+
+
+def _has_factor(matrix: Any, shift: Any) -> Any:
+    if any_in_jax([matrix]):
+        return jnp.all(jnp.diagonal(_factor(matrix, shift), axis1=-2, axis2=-1) > 0, axis=-1)
+    shifted = -matrix
+    shifted.flat[:: len(matrix) + 1] += shift
+    try:
+        return np.linalg.cholesky(shifted.T)[-1, -1] > 0
+    except np.linalg.LinAlgError:
+        return np.False_
 
 
 def _factor(matrix: jax.Array, shift: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import export
 
-from jaxbounds.linalg import conv_norm, conv_norm_upper, conv_singular_values
+from jaxbounds.linalg import conv_norm, conv_norm_upper, conv_singular_values, host_conv_norm
 from jaxbounds.linalg._conv import _operator, _plan
 from jaxbounds.linalg._conv._geometry import ConvGeometry
 from jaxbounds.linalg._conv._methods import operator_norm, operator_norm_upper
@@ -90,6 +90,21 @@ def assert_brackets(estimate, bound, truth, *, excess):
     assert truth <= bound <= truth * (1 + excess)
 
 
+def assert_on_host(kernel, geometry, truth, *, excess):
+    estimate, bound = (host_conv_norm(kernel, geometry, upper=upper) for upper in (False, True))
+    assert_brackets(estimate, bound, truth, excess=excess)
+    assert truth <= host_conv_norm(kernel, geometry, upper=True, proved=True) <= truth * (1 + excess)
+    return estimate, bound
+
+
+def assert_norms(kernel, input_shape, options, truth, *, excess=1e-3):
+    """Both the compiled functions and the host's bracket the truth, and they agree."""
+    estimate, bound = (float(norm(kernel, input_shape, **options)) for norm in (conv_norm, conv_norm_upper))
+    assert_brackets(estimate, bound, truth, excess=excess)
+    on_host = assert_on_host(kernel, read_options(kernel, input_shape, **DEFAULTS | options)[1], truth, excess=excess)
+    assert on_host == (pytest.approx(estimate, rel=2e-4), pytest.approx(bound, rel=2e-6))
+
+
 @st.composite
 def geometries(draw, rank, largest):
     kinds = st.sampled_from(["zero", "zero", "circular", "periodic"])
@@ -112,7 +127,7 @@ def geometries(draw, rank, largest):
 def plan_spectra(kernel, plan):
     """The singular values at each distinct frequency."""
     carried = [axis.rows[:, :, None] == np.arange(axis.shape[0]) for axis in plan]
-    patterns = [axis.phases()[..., None] * mask for axis, mask in zip(plan, carried, strict=True)]
+    patterns = [axis.phases[..., None] * mask for axis, mask in zip(plan, carried, strict=True)]
     return [
         spectrum(assemble(kernel, [pattern[f] for pattern, f in zip(patterns, frequency, strict=True)]))
         for frequency in _plan.distinct_frequencies(plan)[0]
@@ -121,11 +136,13 @@ def plan_spectra(kernel, plan):
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.one_of(geometries(1, 40), geometries(2, 6)), st.sampled_from(["gaussian", "ones", "alternating"]))
-def test_every_plan_bounds_the_dense_norm(geometry, weights):
+def test_every_plan_and_the_host_bound_the_dense_norm(geometry, weights):
     shape = (*geometry.kernel_shape, 2, 1)
     kernel = {"gaussian": gaussian(*shape), "ones": np.ones(shape), "alternating": (-1.0) ** np.indices(shape).sum(0)}
     kernel = kernel[weights]
     values = spectrum(dense(kernel, geometry))
+    if values[0] > 1e-9:
+        assert_on_host(np.float32(kernel), geometry, values[0], excess=1)
 
     choices = [_plan.bounding_choices(geometry, axis) for axis in range(len(geometry.input_shape))]
     for plan in itertools.product(*choices):
@@ -167,6 +184,7 @@ def test_options_mean_what_they_do_in_flax(shape, input_shape, options):
     np.testing.assert_allclose(spectrum(dense(np.asarray(kernel), geometry)), expected, atol=1e-5)
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize(
     ("shape", "input_shape", "options", "excess"),
     [
@@ -183,10 +201,10 @@ def test_norms_bracket_the_flax_layer(shape, input_shape, options, excess):
     kernel = gaussian(*shape)
     matrix = flax_matrix(kernel, input_shape, **options)
     truth = np.linalg.eigvalsh(matrix.T @ matrix)[-1] ** 0.5
-    estimate, bound = (norm(kernel, input_shape, **options) for norm in (conv_norm, conv_norm_upper))
-    assert_brackets(estimate, bound, truth, excess=excess)
+    assert_norms(kernel, input_shape, options, truth, excess=excess)
 
 
+@pytest.mark.never_low
 def test_an_axis_of_each_kind():
     geometry = ConvGeometry((7, 5), (3, 4), (2, 1), ((2, 0), (-1, 3)), (1, 2), (1, 1), 2, (True, False))
     kernel, x = gaussian(3, 4, 2, 6), gaussian(1, 7, 5, 4)
@@ -196,6 +214,7 @@ def test_an_axis_of_each_kind():
     np.testing.assert_allclose(y.ravel(), matrix @ x.ravel(), atol=1e-5)
     norms = operator_norm(kernel, geometry), operator_norm_upper(kernel, geometry)
     assert_brackets(*norms, spectrum(matrix)[0], excess=1e-3)
+    assert_on_host(kernel, geometry, spectrum(matrix)[0], excess=1e-3)
 
     # What an accelerator runs in place of the CPU's patches.
     matvec = jax.jit(_operator._by_convolution(kernel, geometry))
@@ -206,35 +225,80 @@ ONES = np.ones((3, 3, 1, 1), np.float32)
 EDGES = np.outer([1, 0, -1], [1, 0, -1]).reshape(3, 3, 1, 1).astype(np.float32)
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize(
     ("kernel", "size", "options", "truth"),
     [
         (ONES, 8, {}, 8.290859),
         (ONES, 8, {"padding": "CIRCULAR"}, 9),
-        (EDGES, 6, {}, 3.246979),
+        (EDGES, 8, {}, 3.532088),
         (ONES, 9, {"padding": "VALID", "strides": 2}, 4.618033),
         (ONES, 8, {"padding": "CIRCULAR", "strides": 2}, 5),
         (ONES, 7, {"padding": "CIRCULAR", "strides": 2}, 5.618033),
     ],
 )
 def test_known_norms(kernel, size, options, truth):
-    estimate, bound = (norm(kernel, (size, size), **options) for norm in (conv_norm, conv_norm_upper))
-    assert_brackets(estimate, bound, truth, excess=1e-3)
+    assert_norms(kernel, (size, size), options, truth)
 
 
+@pytest.mark.never_low
 def test_a_long_axis_is_sampled_and_shortened():
     # The second difference on n points has norm 2 + 2·cos(π / (n + 1)), at a frequency that no sample meets.
     kernel = np.kron(np.array([1, -2, 1], np.float32)[:, None, None], np.eye(8, dtype=np.float32))
-    norms = conv_norm(kernel, 100_000), conv_norm_upper(kernel, 100_000)
-    assert_brackets(*norms, 2 + 2 * math.cos(math.pi / 100_001), excess=1e-2)
+    assert_norms(kernel, 100_000, {}, 2 + 2 * math.cos(math.pi / 100_001), excess=1e-2)
 
 
+@pytest.mark.never_low
 def test_the_largest_frequency_is_found_among_near_ties():
     kernel = 0.02 * gaussian(3, 3, 24, 24)
     kernel[1, 1] += np.eye(24)
     truth = spectrum(np.fft.fft2(kernel.astype(np.float64), (24, 24), (0, 1))).max()
-    estimate, bound = (norm(kernel, (24, 24), padding="CIRCULAR") for norm in (conv_norm, conv_norm_upper))
-    assert_brackets(estimate, bound, truth, excess=1e-3)
+    assert_norms(kernel, (24, 24), {"padding": "CIRCULAR"}, truth)
+
+
+@pytest.mark.parametrize("strides", [1, 2])
+@pytest.mark.parametrize(
+    ("shape", "input_shape", "groups"),
+    [
+        ((3, 3, 1, 16), (9, 8), 1),
+        ((3, 3, 16, 1), (9, 8), 1),
+        ((3, 3, 12, 12), (6, 5), 1),
+        ((3, 2, 3, 4, 8), (4, 3, 4), 2),
+        ((3, 3, 1, 6), (7, 7), 6),
+        ((2, 2, 3, 8), (6, 6), 2),
+    ],
+    ids=str,
+)
+def test_the_host_gathers_any_axes_and_compiles_nothing(shape, input_shape, groups, strides, no_compilation):
+    kernel = gaussian(*shape)
+    geometry = read_options(kernel, input_shape, **DEFAULTS | {"strides": strides, "feature_group_count": groups})[1]
+    truth = spectrum(dense(kernel, geometry))[0]
+    with no_compilation():
+        assert_on_host(kernel, geometry, truth, excess=0.05)
+
+
+def test_the_host_on_a_large_image_with_two_peaks():
+    # The flat channel is higher on this image, and the peaked one on an endless image.
+    kernel = np.zeros((3, 3, 2, 2), np.float32)
+    kernel[..., 0, 0], kernel[1, 1, 1, 1] = 1, 8.9985
+    geometry = read_options(kernel, (100, 100), **DEFAULTS)[1]
+    assert (1 + 2 * math.cos(math.pi / 101)) ** 2 < 8.9985
+    assert_on_host(kernel, geometry, kernel[1, 1, 1, 1].item(), excess=0.02)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("padding", ["SAME", "CIRCULAR"])
+@pytest.mark.parametrize(("dtype", "scale"), [(np.float32, 1e30), (np.float32, 1e-30), (np.float64, 1e200)])
+def test_the_host_with_extreme_kernels(padding, dtype, scale):
+    kernel = gaussian(3, 3, 4, 6).astype(dtype) * dtype(scale)
+    kernel[..., :3] = 0
+    geometry = read_options(gaussian(3, 3, 4, 6), (8, 8), **DEFAULTS | {"padding": padding, "feature_group_count": 2})[
+        1
+    ]
+    assert_on_host(kernel, geometry, spectrum(dense(kernel, geometry))[0], excess=0.05)
+    for value, expected in [(0, 0), (np.nan, np.nan), (np.inf, np.nan)]:
+        norms = [host_conv_norm(np.full_like(kernel, value), geometry, upper=upper) for upper in (False, True)]
+        np.testing.assert_array_equal(norms, expected)
 
 
 @pytest.mark.parametrize(
@@ -256,6 +320,7 @@ def test_values_and_gradients_of_a_batch_with_extreme_members(norm, padding):
     assert np.isnan(gradients[4:]).all()
 
 
+@pytest.mark.never_low
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.integers(0, 2**16), st.sampled_from([0, 1e-4, 0.1, 30]), st.sampled_from([0, 0.9, 0.9999, 1.1]))
 def test_squaring_bounds_every_block_and_the_largest_tightly(seed, decay, known):
@@ -264,9 +329,10 @@ def test_squaring_bounds_every_block_and_the_largest_tightly(seed, decay, known)
     blocks = (left * np.exp(-decay * np.arange(12)) @ right) * np.array([0.999, 1, 0, 1e-3])[:, None, None]
     parts = np.stack([blocks.real, blocks.imag], axis=1).astype(np.float32)
     truth = spectrum(np.einsum("bzrc,z->brc", parts, np.array([1, 1j])))[:, 0]
-    ceilings = np.asarray(jax.jit(norm_ceilings)(parts, np.float32(known)))
-    assert np.all(ceilings >= truth)
-    assert ceilings.max() <= max(1, known) * 1.001
+    for function in (jax.jit(norm_ceilings), np.errstate(divide="ignore")(norm_ceilings)):
+        ceilings = np.asarray(function(parts, np.float32(known)))
+        assert np.all(ceilings >= truth)
+        assert ceilings.max() <= max(1, known) * 1.001
 
 
 def test_half_precision_kernels_with_batch_axes():
@@ -279,16 +345,23 @@ def test_half_precision_kernels_with_batch_axes():
     np.testing.assert_allclose(norms, [[900, 0], [np.nan, 5.4e5]], rtol=1e-5)
 
 
-def test_bounds_survive_idle_taps_cancellation_and_subnormal_weights():
+def upper_on_host(kernels, size, **options):
+    geometry = read_options(kernels, size, **DEFAULTS | options)[1]
+    return np.vectorize(lambda one: host_conv_norm(one, geometry, upper=True), signature="(t,i,o)->()")(kernels)
+
+
+@pytest.mark.never_low
+@pytest.mark.parametrize("upper", [conv_norm_upper, upper_on_host])
+def test_bounds_survive_idle_taps_cancellation_and_subnormal_weights(upper):
     # On one pixel, zero padding leaves only the middle tap.
     kernels = np.array([[1e30, 1e-10, 1e30], [np.nan, 1, 0], [0, 1e-42, 0]], np.float32).reshape(3, 3, 1, 1)
-    idle, bad, subnormal = np.asarray(conv_norm_upper(kernels, 1))
+    idle, bad, subnormal = np.asarray(upper(kernels, 1))
     assert kernels[0, 1].item() <= idle <= 1.001e-10
     assert np.isnan(bad)
     assert subnormal >= kernels[2, 1].item()
     # Circular padding adds them all, which float32 rounds to 0.
-    assert conv_norm_upper(np.array([1, 1e-9, -1], np.float32).reshape(3, 1, 1), 1, padding="CIRCULAR") >= 1e-9
-    assert conv_norm_upper(np.ones((1, 1, 1)), 1, padding=1, strides=2) == 0
+    assert upper(np.array([1, 1e-9, -1], np.float32).reshape(3, 1, 1), 1, padding="CIRCULAR") >= 1e-9
+    assert upper(np.ones((1, 1, 1)), 1, padding=1, strides=2) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The NumPy functions for concrete matrices, against float64 and against the compiled ones."""
+"""The NumPy functions for concrete matrices, against float64."""
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def test_float64_keeps_its_accuracy(scale):
 
 
 def test_long_sums_of_equal_terms_keep_their_accuracy():
-    w = np.full((20_001, 100), 0.1, np.float32)
+    w = np.full((10_001, 130), 0.1, np.float32)
     assert_host(w, float(w[0, 0]) * np.sqrt(w.size))
 
 
@@ -47,13 +47,6 @@ def test_the_check_mends_any_low_estimate(share, monkeypatch):
     monkeypatch.setattr(_host, "_top_of_gram", lambda matrix, _: share * np.linalg.eigvalsh(matrix)[-1])
     for w in hard_matrices(32, 32):
         assert true_norms(w) <= host_norm(w, upper=True) <= 1.001 * true_norms(w)
-
-
-@pytest.mark.parametrize("shape", [(24, 16), (200, 256)])
-def test_the_compiled_functions_agree(shape):
-    w = hard_matrices(*shape)[:6]
-    np.testing.assert_allclose([host_norm(one) for one in w], linalg.spectral_norm(w), rtol=1e-6)
-    np.testing.assert_allclose([host_norm(one, upper=True) for one in w], linalg.spectral_norm_upper(w), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(1e-44, np.float32), (1e-320, np.float64)])

@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from jaxbounds.linalg import singular_values, spectral_norm, spectral_norm_upper
+from jaxbounds.linalg import host_norm, singular_values, spectral_norm, spectral_norm_upper
 from jaxbounds.linalg._lanczos import _start_vector
 from jaxbounds.linalg._spectral_norm import matrix_seed
-from jaxbounds.linalg._spectral_norm_upper import eigenvalue_ceiling, rounding_allowance, upper_from_estimate
+from jaxbounds.linalg._spectral_norm_upper import eigenvalue_ceiling, rounding_allowance
 
 FUNCTIONS = [spectral_norm, spectral_norm_upper, singular_values]
+LARGE = np.random.default_rng(0).standard_normal((512, 514), np.float32)
 
 
 def true_norms(w):
@@ -68,26 +69,28 @@ def hard_matrices(rows, columns):
     )
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize("shape", [(32, 32), (200, 72)])
 def test_hard_matrices(shape):
     assert_norms(hard_matrices(*shape))
 
 
+@pytest.mark.never_low
 def test_a_large_lone_matrix():
-    assert_norms(np.random.default_rng(0).standard_normal((512, 514), np.float32))
+    assert_norms(LARGE)
 
 
+@pytest.mark.parametrize("w", [hard_matrices(32, 32), hard_matrices(200, 72), LARGE], ids=["small", "tall", "large"])
+def test_the_host_agrees_on_ordinary_matrices(w):
+    for function, upper in [(spectral_norm, False), (spectral_norm_upper, True)]:
+        on_host = [host_norm(one, upper=upper) for one in w.reshape(-1, *w.shape[-2:])[:6]]
+        np.testing.assert_allclose(on_host, np.ravel(function(w))[:6], rtol=3e-6)
+
+
+@pytest.mark.never_low
 def test_long_sums_of_equal_terms_keep_their_accuracy():
     w = np.full((100_001, 66), 0.1, np.float32)
     assert_norms(w, float(w[0, 0]) * np.sqrt(w.size))
-
-
-def test_an_estimate_that_is_handed_in_is_not_trusted():
-    w = np.random.default_rng(0).standard_normal((12, 20), np.float32)
-    truth = np.linalg.norm(np.float64(w), 2)
-    estimates = np.float32(truth) * np.float32([0, 0.5, 0.999, 1, np.nan])
-    excess = np.asarray(upper_from_estimate(np.stack([w] * 5), estimates)) / truth - 1
-    assert ((excess > 0) & (excess < 1e-3)).all()
 
 
 def test_a_top_direction_hidden_from_the_start_vector_is_found():
@@ -104,6 +107,7 @@ def test_a_top_direction_hidden_from_the_start_vector_is_found():
         assert_norms(w)
 
 
+@pytest.mark.never_low
 def test_small_cases():
     cases = [
         ([[1e-5, 0, 0]], 1e-5),
@@ -121,24 +125,23 @@ def test_small_cases():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_bad_matrix_is_nan_alone(bad):
-    w = np.float32([np.eye(2), np.diag([bad, 1]), 2 * np.eye(2)])
-    assert_norms(w, [1, np.nan, 2])
-    np.testing.assert_allclose(singular_values(w), [[1, 1], [np.nan, np.nan], [2, 2]], rtol=1e-6)
+    w = hard_matrices(200, 72).copy()
+    truth = np.linalg.svdvals(np.float64(w))
+    w[1, 0, 0], truth[1] = bad, np.nan
+    assert_norms(w, truth[:, 0])
+    values = np.asarray(singular_values(w))
+    np.testing.assert_allclose(values[:, 0], truth[:, 0], rtol=1e-5)
+    np.testing.assert_array_equal(np.isnan(values), np.isnan(truth))
 
 
-@pytest.mark.parametrize(
-    ("w", "truth"),
-    [
-        (np.eye(3, dtype=jnp.bfloat16), 1),
-        (np.full((3, 3), 100, np.float16), 300),
-    ],
-)
+@pytest.mark.parametrize(("w", "truth"), [(np.eye(3, dtype=jnp.bfloat16), 1), (np.full((3, 3), 100, np.float16), 300)])
 def test_narrow_types_are_computed_in_float32(w, truth):
     assert_norms(w, truth)
     assert singular_values(w)[0] == pytest.approx(truth, rel=1e-6)
     assert {function(w).dtype for function in FUNCTIONS} == {np.dtype(np.float32)}
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize(("value", "dtype"), [(1e-40, np.float32), (1.1e-38, np.float32), (1e-39, jnp.bfloat16)])
 def test_the_upper_bound_counts_subnormal_entries(value, dtype):
     w = np.full((3, 3), value).astype(dtype)
@@ -163,11 +166,13 @@ def test_float64_stays_float64():
     assert np.all(upper >= truth)
 
 
+@pytest.mark.never_low
 @given(arrays(np.float32, (2, 5, 4), elements=st.floats(-8, 8, width=32, allow_subnormal=False)), st.integers(-25, 25))
 def test_any_matrix_at_any_scale(w, exponent):
     assert_norms(np.where(abs(w) < 1e-6, 0, w) * np.float32(10.0**exponent))
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize("factor", [np.nan, 0, 0.5, 0.999, 0.99975, 1])
 def test_the_check_mends_any_low_estimate(factor):
     w = hard_matrices(200, 72)

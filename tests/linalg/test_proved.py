@@ -14,6 +14,7 @@ from tests.nets import mlp, random_params
 U = 2.0**-24
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize("shape", [(24, 16), (200, 256)])
 def test_hard_matrices(shape):
     w = np.asarray(hard_matrices(*shape), np.float32)
@@ -36,6 +37,7 @@ def test_zero_nan_and_the_derivative():
     np.testing.assert_allclose(gradients[2], [[0.6, 0], [0.8, 0]], atol=1e-4)
 
 
+@pytest.mark.never_low
 def test_a_convolution_of_many_frequencies():
     kernel = gaussian(3, 3, 3, 4)
     truth = spectrum(flax_matrix(kernel, (12, 12), padding="CIRCULAR"))[0]

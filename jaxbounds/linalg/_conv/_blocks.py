@@ -1,26 +1,26 @@
 """Norms and singular values of a convolution, from the blocks that a plan describes."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import even_size
+from jaxbounds._base import any_in_jax, even_size, xp
 from jaxbounds.linalg._conv._plan import AxisPlan, distinct_frequencies
 from jaxbounds.linalg._conv._squaring import norm_ceilings
+from jaxbounds.linalg._host import host_norm
 from jaxbounds.linalg._lanczos import top_eigenpair
+from jaxbounds.linalg._loops import scan
+from jaxbounds.linalg._products import einsum
 from jaxbounds.linalg._singular_values import singular_values
 from jaxbounds.linalg._spectral_norm import matrix_seed, spectral_norm
 from jaxbounds.linalg._spectral_norm_upper import spectral_norm_upper
 
-_HIGHEST = lax.Precision.HIGHEST
 # Relative errors of the squared norm: a first look at every block, then a close one at those that may be the largest.
 _TOLERANCES = (0.3, 1e-3)
 _ENTRIES_IN_CACHE = 2**18
@@ -28,55 +28,73 @@ _ENTRIES_IN_MEMORY = 2**22
 
 
 class Blocks:
-    """A kernel's matrices, one for each group and distinct frequency. They are numbered, and built on demand."""
+    """A kernel's matrices, one for each group and distinct frequency. They are numbered, and built on demand.
 
-    def __init__(self, kernel: jax.Array, plan: Sequence[AxisPlan], groups: int) -> None:
+    They are NumPy's arrays if the kernel is.
+    """
+
+    def __init__(self, kernel: Any, plan: Sequence[AxisPlan], groups: int) -> None:
         self.plan = plan
         self.groups = groups
         self.frequencies, self.stand_ins = distinct_frequencies(plan)
         self.count = len(self.frequencies) * groups
         inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
-        self.weights = jnp.moveaxis(kernel.reshape(-1, inputs, groups, outputs), 2, 0)
+        self.weights = xp.moveaxis(kernel.reshape(-1, inputs, groups, outputs), 2, 0)
         self.rows = inputs * math.prod(axis.shape[0] for axis in plan)
         self.columns = outputs * math.prod(axis.shape[1] for axis in plan)
         self.parts = 1 if all(axis.is_real for axis in plan) else 2
         self.entries = self.parts * self.rows * self.columns
+        self.is_on_host = not any_in_jax([kernel])
         self.factor = math.prod(axis.factor for axis in plan)
 
-    def build(self, index: jax.Array) -> jax.Array:
-        """A block's real part, and its imaginary part if any block has one: (parts, rows, columns)."""
-        frequency, group = lax.div(index, np.int32(self.groups)), lax.rem(index, np.int32(self.groups))
-        real = self.weights.dtype
+    def patterns(self, frequencies: Any) -> Any:
+        """What each tap's weights are multiplied by at these frequencies: (count, parts, taps, *positions)."""
+        numpy, real = np if self.is_on_host else jnp, self.weights.dtype
         dtype = real if self.parts == 1 else np.result_type(real, np.complex64)
-        pattern = jnp.ones((1, 1, 1), dtype)
-        for number, axis in enumerate(self.plan):
-            phases = _row(axis.phases().astype(dtype), _row(self.frequencies[:, number].astype(np.int32), frequency))
-            carried = jnp.arange(axis.shape[0], dtype=np.int32)[None, :, None] == axis.rows[:, None].astype(np.int32)
-            pattern = jnp.kron(pattern, jnp.where(carried, phases[:, None], 0))
-        pattern = jnp.stack([pattern.real, pattern.imag][: self.parts])
-        weights = self.weights[0] if self.groups == 1 else _row(self.weights, group)
-        block = jnp.einsum("ztrc,tio->zrico", pattern, weights, precision=_HIGHEST)
-        return block.reshape(self.parts, self.rows, self.columns)
+        pattern = numpy.ones((len(frequencies), 1, 1, 1), dtype)
+        for axis, steps in zip(self.plan, self.frequencies.T.astype(np.int32), strict=True):
+            phases = _rows(axis.phases.astype(dtype), _rows(steps, frequencies))
+            carried = numpy.arange(axis.shape[0], dtype=np.int32)[None, :, None] == axis.rows[:, None].astype(np.int32)
+            own = numpy.where(carried[None], phases[:, :, None], 0)
+            # A Kronecker product for each frequency.
+            shape = len(pattern), *np.multiply(pattern.shape[1:], own.shape[1:])
+            pattern = (pattern[:, :, None, :, None, :, None] * own[:, None, :, None, :, None, :]).reshape(shape)
+        return numpy.stack([pattern.real, pattern.imag][: self.parts], axis=1)
 
-    def build_real(self, index: jax.Array) -> jax.Array:
-        """A real matrix with the block's singular values, each `parts` times."""
-        block = self.build(index)
-        return block[0] if self.parts == 1 else jnp.block([[block[0], -block[1]], [block[1], block[0]]])
+    def build(self, indices: Any) -> Any:
+        """Each block's real part, and its imaginary part if any block has one: (count, parts, rows, columns)."""
+        if self.groups == 1:
+            blocks = einsum("bztrc,tio->bzrico", self.patterns(indices), self.weights[0])
+        else:
+            frequencies, groups = divmod(indices, self.groups)
+            blocks = einsum("bztrc,btio->bzrico", self.patterns(frequencies), _rows(self.weights, groups))
+        return blocks.reshape(-1, self.parts, self.rows, self.columns)
 
-    def norm_at(self, index: jax.Array) -> jax.Array:
+    def build_real(self, indices: Any) -> Any:
+        """Real matrices with the blocks' singular values, each `parts` times."""
+        blocks = self.build(indices)
+        real, imaginary = blocks[:, 0], blocks[:, -1]
+        return real if self.parts == 1 else xp.block([[real, -imaginary], [imaginary, real]])
+
+    def one(self, index: Any = 0) -> Any:
+        return self.build_real(xp.asarray(index, np.int32)[None])[0]
+
+    def norm_at(self, index: Any) -> jax.Array:
         """The differentiable norm that one block implies."""
-        return self.factor * spectral_norm(self.build_real(index))
+        return self.factor * spectral_norm(self.one(index))
 
 
 def estimate_largest(blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     """The largest of the blocks' norms, from below, and that block's number."""
     if min(blocks.rows, blocks.columns) == 1:
         norms = _vector_norms(blocks)
+    elif blocks.is_on_host:
+        norms = np.array([host_norm(blocks.one(index)) for index in range(blocks.count)])
     elif blocks.count == 1:
-        norms = blocks.norm_at(jnp.int32(0))[None]
+        norms = blocks.norm_at(0)[None]
     else:
         norms = _by_platform(_screened_norms, blocks)
-    return jnp.max(norms), jnp.argmax(norms).astype(jnp.int32)
+    return norms.max(), norms.argmax().astype(np.int32)
 
 
 def bound_largest(blocks: Blocks, proved: bool) -> tuple[jax.Array, jax.Array]:
@@ -84,21 +102,23 @@ def bound_largest(blocks: Blocks, proved: bool) -> tuple[jax.Array, jax.Array]:
     eps = float(jnp.finfo(blocks.weights.dtype).eps)
     if min(blocks.rows, blocks.columns) == 1:
         norms = _vector_norms(blocks) * (1 + (blocks.entries + 2) * eps)
+    elif blocks.count == 1 and blocks.is_on_host:
+        norms = np.array([host_norm(blocks.one(), upper=True, proved=proved)])
     elif blocks.count == 1:
-        norms = spectral_norm_upper(blocks.build_real(jnp.int32(0)), proved=proved)[None]
+        norms = spectral_norm_upper(blocks.one(), proved=proved)[None]
     elif proved:
         norms = _of_every_block(functools.partial(spectral_norm_upper, proved=True), blocks)
     else:
         norms = _by_platform(_ceilings, blocks)
 
     # A block's entry is a rounded sum over taps, which may cancel; so its error is relative to the taps' own sizes.
-    tap_sizes = jnp.sqrt(jnp.sum(blocks.weights**2, axis=(-2, -1)))
+    tap_sizes = xp.sqrt(xp.sum(blocks.weights**2, axis=(-2, -1)))
     if proved:
         tap_sizes *= 1 + math.prod(blocks.weights.shape[-2:]) * eps
     roundings = tap_sizes.shape[-1] + 4 * len(blocks.plan)
     stretch = math.prod(axis.tap_gain for axis in blocks.plan)
-    allowance = roundings * eps * stretch * jnp.max(jnp.sum(tap_sizes, axis=-1))
-    return blocks.factor * (1 + 4 * eps) * (jnp.max(norms) + allowance), jnp.argmax(norms).astype(jnp.int32)
+    allowance = roundings * eps * stretch * tap_sizes.sum(-1).max()
+    return blocks.factor * (1 + 4 * eps) * (norms.max() + allowance), norms.argmax().astype(np.int32)
 
 
 def all_singular_values(blocks: Blocks) -> jax.Array:
@@ -110,12 +130,12 @@ def all_singular_values(blocks: Blocks) -> jax.Array:
 def _of_every_block(function: Callable[[jax.Array], jax.Array], blocks: Blocks) -> jax.Array:
     """A function of real matrices, on as many blocks at a time as memory allows."""
     chunks = _chunks(blocks.count, _ENTRIES_IN_MEMORY // (blocks.parts * blocks.entries))
-    values = lax.map(lambda indices: function(jax.vmap(blocks.build_real)(indices)), chunks)
+    values = lax.map(lambda indices: function(blocks.build_real(indices)), chunks)
     return values.reshape(chunks.size, *values.shape[2:])[: blocks.count]
 
 
-def _row(table: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+def _rows(table: Any, indices: Any) -> Any:
+    return xp.take(table, indices, axis=0, mode="clip")
 
 
 def _chunks(count: int, most: int) -> np.ndarray:
@@ -127,7 +147,7 @@ def _chunks(count: int, most: int) -> np.ndarray:
 def _by_platform(norms: Callable[[Blocks, np.ndarray], jax.Array], blocks: Blocks) -> jax.Array:
     """Gives `norms` chunks that stay in cache on a CPU, and large ones elsewhere."""
     small, large = (_chunks(blocks.count, most // blocks.entries) for most in (_ENTRIES_IN_CACHE, _ENTRIES_IN_MEMORY))
-    if small.shape == large.shape:
+    if blocks.is_on_host or small.shape == large.shape:
         return norms(blocks, small)
     return lax.platform_dependent(cpu=lambda: norms(blocks, small), default=lambda: norms(blocks, large))
 
@@ -136,18 +156,19 @@ def _ceilings(blocks: Blocks, chunks: np.ndarray) -> jax.Array:
     """Upper bounds on the blocks' norms, tight for the largest."""
 
     def visit(largest: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-        ceilings = norm_ceilings(jax.vmap(blocks.build)(indices), largest)
-        return jnp.maximum(largest, jnp.max(ceilings)), ceilings
+        ceilings = norm_ceilings(blocks.build(indices), largest)
+        return xp.maximum(largest, ceilings.max()), ceilings
 
-    return lax.scan(visit, jnp.zeros((), blocks.weights.dtype), jnp.asarray(chunks))[1].ravel()[: blocks.count]
+    return scan(visit, xp.zeros_like(blocks.weights, shape=()), chunks).ravel()[: blocks.count]
 
 
 def _vector_norms(blocks: Blocks) -> jax.Array:
-    def lengths(indices: jax.Array) -> jax.Array:
-        return jnp.sqrt(jnp.sum(jax.vmap(blocks.build)(indices) ** 2, axis=(1, 2, 3)))
+    def lengths(weights: jax.Array, frequencies: jax.Array) -> tuple[jax.Array, jax.Array]:
+        entries = einsum("bztrc,gtio->bzrciog", blocks.patterns(frequencies), weights)
+        return weights, xp.sqrt(xp.sum(entries**2, axis=(1, 2, 3, 4, 5)))
 
-    chunks = _chunks(blocks.count, _ENTRIES_IN_MEMORY // (blocks.entries * blocks.weights.shape[1]))
-    return lax.map(lengths, chunks).ravel()[: blocks.count]
+    chunks = _chunks(len(blocks.frequencies), _ENTRIES_IN_MEMORY // (blocks.entries * max(blocks.weights.shape[:2])))
+    return scan(lengths, blocks.weights, chunks).ravel()[: blocks.count]
 
 
 def _screened_norms(blocks: Blocks, chunks: np.ndarray) -> jax.Array:
@@ -165,7 +186,7 @@ def _screened_norms(blocks: Blocks, chunks: np.ndarray) -> jax.Array:
         def visit(turn: jax.Array, squares: jax.Array) -> jax.Array:
             indices = lax.dynamic_slice_in_dim(queue, turn * width, width)
             seeds = seed + indices.astype(jnp.uint32)
-            return squares.at[indices].max(_top_squares(jax.vmap(blocks.build)(indices), seeds, tolerance))
+            return squares.at[indices].max(_top_squares(blocks.build(indices), seeds, tolerance))
 
         squares = lax.fori_loop(0, (jnp.sum(in_doubt) + width - 1) // width, visit, squares)
         return (squares, squares * (1 + tolerance)), None
@@ -187,11 +208,11 @@ def _top_squares(blocks: jax.Array, seeds: jax.Array, tolerance: jax.Array) -> j
 
     def matvec(x: jax.Array) -> jax.Array:
         x = x.reshape(count, parts, columns)
-        y = jnp.einsum("bzc,bkc->bzk", x, stacked, precision=_HIGHEST)
+        y = einsum("bzc,bkc->bzk", x, stacked)
         if parts == 2:
             y = y[..., :rows] + times_i(y[..., rows:])
             y = jnp.concatenate([y, -times_i(y)], axis=-1)
-        return jnp.einsum("bzk,bkc->bzc", y, stacked, precision=_HIGHEST).reshape(count, -1)
+        return einsum("bzk,bkc->bzc", y, stacked).reshape(count, -1)
 
     # A traced tolerance lets one compiled search serve every round.
     return top_eigenpair(matvec, parts * columns, blocks.dtype, tolerance=cast(float, tolerance), seed=seeds)[0]

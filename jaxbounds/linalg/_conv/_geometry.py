@@ -1,7 +1,5 @@
 """Everything about a convolution except its weights."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

@@ -1,11 +1,9 @@
 """Chooses the method for a convolution's geometry, and gives it scaling, batching and a derivative."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +11,19 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxbounds._base import xp
 from jaxbounds.linalg._conv._blocks import Blocks, all_singular_values, bound_largest, estimate_largest
 from jaxbounds.linalg._conv._geometry import ConvGeometry
-from jaxbounds.linalg._conv._operator import shortened, stretch, top_input
-from jaxbounds.linalg._conv._plan import bounding_plan, norm_plan, spectrum_plan
+from jaxbounds.linalg._conv._operator import TOLERANCE, shortened, stretch, top_input
+from jaxbounds.linalg._conv._plan import AxisPlan, bounding_plan, norm_plan, spectrum_plan
+from jaxbounds.linalg._conv._sparse import host_top_square
+from jaxbounds.linalg._host import host_rescale
 from jaxbounds.linalg._matrices import as_matrices, magnitude_bits, over_batch, rescale
 
 _MOST_ENTRIES_FOR_AN_SVD = 2**27
 
-
-class _Method(NamedTuple):
-    """A way to get one well-scaled kernel's norm."""
-
-    # kernel → the norm, and where it is attained.
-    search: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
-    # (kernel, that place) → the norm there, differentiably.
-    norm_at: Callable[[jax.Array, jax.Array], jax.Array]
+# A well-scaled kernel's norm, and a differentiable function of the kernel that gives the norm at the same place.
+Found = tuple[jax.Array, Callable[[jax.Array], jax.Array]]
 
 
 @functools.partial(jax.jit, static_argnames="geometry")
@@ -41,18 +36,34 @@ def operator_norm(kernel: ArrayLike, geometry: ConvGeometry) -> jax.Array:
 def operator_norm_upper(kernel: ArrayLike, geometry: ConvGeometry, *, proved: bool = False) -> jax.Array:
     """`conv_norm_upper` of kernels of shape `[..., *taps, in / groups, out]`."""
     kernel = _as_kernels(kernel, geometry)
-    # Devices read subnormal entries as zero, so add the largest norm that these could have.
     axes = range(-len(geometry.kernel_shape) - 2, 0)
     nonzero = jnp.any(magnitude_bits(lax.stop_gradient(kernel)) > 0, axis=tuple(axes))
-    entries = math.prod(kernel.shape[-2:]) * math.prod(geometry.output_shape)
-    unseen = 2 * int(geometry.live_taps().sum()) * math.sqrt(entries) * float(jnp.finfo(kernel.dtype).tiny)
     bounding = functools.partial(_bounding, proved=proved)
-    return _norms(kernel, geometry, bounding) + unseen * nonzero.astype(kernel.dtype)
+    return _norms(kernel, geometry, bounding) + _unseen(kernel, geometry) * nonzero.astype(kernel.dtype)
 
 
 def host_conv_norm(kernel: np.ndarray, geometry: ConvGeometry, *, upper: bool = False, proved: bool = False) -> float:
-    """`operator_norm`, or `operator_norm_upper`, of one concrete kernel."""
-    return float(operator_norm_upper(kernel, geometry, proved=proved) if upper else operator_norm(kernel, geometry))
+    """`operator_norm`, or `operator_norm_upper`, of one concrete kernel, in NumPy."""
+    entries, scale = host_rescale(_without_idle_taps(kernel, geometry))
+    if not scale > 0:
+        return scale
+    if upper:
+        return scale * _host_bound(entries, geometry, proved) + _unseen(kernel, geometry)
+    if plan := norm_plan(geometry):
+        blocks = Blocks(entries, plan, geometry.groups)
+        # Otherwise a search of each block would take longer than one of the whole operator.
+        if len(blocks.frequencies) == 1 or min(blocks.rows, blocks.columns) == 1:
+            return scale * float(estimate_largest(blocks)[0])
+    return scale * math.sqrt(host_top_square(entries, shortened(geometry), TOLERANCE))
+
+
+@np.errstate(divide="ignore")
+def _host_bound(kernel: np.ndarray, geometry: ConvGeometry, proved: bool) -> float:
+    plan = bounding_plan(geometry, kernel.shape[-2:])
+    # In float64 the usual allowances cover the worst case of rounding.
+    blocks = Blocks(kernel.astype(np.float64) if proved else kernel, plan, geometry.groups)
+    # The caller may round the result to the kernel's own type.
+    return float(bound_largest(blocks, proved=False)[0]) * (1 + proved * float(np.finfo(kernel.dtype).eps))
 
 
 @functools.partial(jax.jit, static_argnames="geometry")
@@ -77,18 +88,35 @@ def operator_spectrum(kernel: ArrayLike, geometry: ConvGeometry) -> jax.Array:
     return lax.map(of_one, kernel.reshape(-1, *shape)).reshape(*kernel.shape[: -len(shape)], count)
 
 
-def _estimating(geometry: ConvGeometry, channels: tuple[int, int]) -> _Method:
-    plan = norm_plan(geometry)
-    if plan is None:
-        geometry = shortened(geometry)
-        return _Method(lambda kernel: top_input(kernel, geometry), lambda kernel, x: stretch(kernel, geometry, x))
-    blocks = functools.partial(Blocks, plan=plan, groups=geometry.groups)
-    return _Method(lambda kernel: estimate_largest(blocks(kernel)), lambda kernel, at: blocks(kernel).norm_at(at))
+def _unseen(kernel: Any, geometry: ConvGeometry) -> float:
+    """Devices read subnormal entries as zero. This is the largest norm that these could have."""
+    entries = math.prod(kernel.shape[-2:]) * math.prod(geometry.output_shape)
+    return 2 * int(geometry.live_taps().sum()) * math.sqrt(entries) * float(jnp.finfo(kernel.dtype).tiny)
 
 
-def _bounding(geometry: ConvGeometry, channels: tuple[int, int], *, proved: bool) -> _Method:
-    blocks = functools.partial(Blocks, plan=bounding_plan(geometry, channels), groups=geometry.groups)
-    return _Method(lambda kernel: bound_largest(blocks(kernel), proved), lambda kernel, at: blocks(kernel).norm_at(at))
+def _without_idle_taps(kernel: Any, geometry: ConvGeometry) -> Any:
+    """A tap that meets only padding must not set the scale."""
+    live = geometry.live_taps()
+    live = live.reshape((1,) * (kernel.ndim - live.ndim - 2) + live.shape + (1, 1))
+    return kernel if live.all() else xp.where(live | ~xp.isfinite(kernel), kernel, 0)
+
+
+def _estimating(kernel: jax.Array, geometry: ConvGeometry) -> Found:
+    if plan := norm_plan(geometry):
+        return _on_blocks(estimate_largest, kernel, plan, geometry.groups)
+    geometry = shortened(geometry)
+    norm, x = top_input(kernel, geometry)
+    return norm, lambda kernel: stretch(kernel, geometry, x)
+
+
+def _bounding(kernel: jax.Array, geometry: ConvGeometry, *, proved: bool) -> Found:
+    plan = bounding_plan(geometry, kernel.shape[-2:])
+    return _on_blocks(functools.partial(bound_largest, proved=proved), kernel, plan, geometry.groups)
+
+
+def _on_blocks(search: Callable[[Blocks], Any], kernel: jax.Array, plan: Sequence[AxisPlan], groups: int) -> Found:
+    norm, index = search(Blocks(kernel, plan, groups))
+    return norm, lambda kernel: Blocks(kernel, plan, groups).norm_at(index)
 
 
 def _as_kernels(kernel: ArrayLike, geometry: ConvGeometry) -> jax.Array:
@@ -105,32 +133,25 @@ def _as_kernels(kernel: ArrayLike, geometry: ConvGeometry) -> jax.Array:
     return as_matrices(kernel)
 
 
-def _norms(
-    kernel: jax.Array, geometry: ConvGeometry, choose: Callable[[ConvGeometry, tuple[int, int]], _Method]
-) -> jax.Array:
+def _norms(kernel: jax.Array, geometry: ConvGeometry, method: Callable[[jax.Array, ConvGeometry], Found]) -> jax.Array:
     """Runs a method on each kernel, scaled to entries near 1, with the derivative at the place that it found."""
     rank = len(geometry.kernel_shape)
     batch, shape = kernel.shape[: -rank - 2], kernel.shape[-rank - 2 :]
     flat = (math.prod(shape[:-1]), shape[-1])
-    # A tap that meets only padding must not set the scale.
-    live = geometry.live_taps()
-    if not live.all():
-        kernel = jnp.where(jnp.broadcast_to(live[..., None, None], kernel.shape) | ~jnp.isfinite(kernel), kernel, 0)
-    matrices = kernel.reshape(*batch, *flat)
-    if not live.any():
+    matrices = _without_idle_taps(kernel, geometry).reshape(*batch, *flat)
+    if not geometry.live_taps().any():
         return 0 * rescale(lax.stop_gradient(matrices)).scale
-    method = choose(geometry, (shape[-2], shape[-1] // geometry.groups))
 
     @functools.partial(jnp.vectorize, signature="(m,n)->()")
     def value(matrix: jax.Array) -> jax.Array:
         entries, scale = rescale(matrix)
-        return scale * method.search(entries.reshape(shape))[0]
+        return scale * method(entries.reshape(shape), geometry)[0]
 
     @functools.partial(jnp.vectorize, signature="(m,n)->(),(m,n)")
     def value_and_gradient(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
         entries, scale = rescale(matrix)
-        norm, place = method.search(entries.reshape(shape))
-        gradient = jax.grad(method.norm_at)(entries.reshape(shape), place).reshape(flat)
+        norm, norm_there = method(entries.reshape(shape), geometry)
+        gradient = jax.grad(norm_there)(entries.reshape(shape)).reshape(flat)
         return scale * norm, jnp.where(jnp.isnan(scale), jnp.nan, gradient)
 
     norms = jax.custom_jvp(lambda matrices: over_batch(value)(matrices))

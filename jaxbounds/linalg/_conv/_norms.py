@@ -1,7 +1,5 @@
 """The norm of a convolution as it is applied: an estimate, an upper bound, and the whole spectrum on a circle."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax
@@ -58,18 +56,8 @@ def conv_norm(
     References:
         Sedghi, Gupta and Long, The singular values of convolutional layers, 2019.
     """
-    layer = read_options(
-        kernel,
-        input_shape,
-        strides=strides,
-        padding=padding,
-        input_dilation=input_dilation,
-        kernel_dilation=kernel_dilation,
-        feature_group_count=feature_group_count,
-        transposed=transposed,
-        transpose_kernel=transpose_kernel,
-    )
-    return operator_norm(*layer)
+    options = strides, padding, input_dilation, kernel_dilation, feature_group_count, transposed, transpose_kernel
+    return operator_norm(*read_options(kernel, input_shape, *options))
 
 
 @auto_sharded
@@ -93,17 +81,7 @@ def conv_norm_upper(
     result is usually within a few percent of the norm. It can be twice the norm on a large image with "REFLECT"
     padding, or with "CIRCULAR" padding and a stride that does not divide it. The derivative is the largest matrix's.
 
-    Args:
-        kernel: Of shape `[..., *taps, in / feature_group_count, out]`. Leading axes are batch axes.
-        input_shape: The input's spatial shape, with no batch or channel axis.
-        strides: As in `conv_norm`.
-        padding: As in `conv_norm`.
-        input_dilation: As in `conv_norm`.
-        kernel_dilation: As in `conv_norm`.
-        feature_group_count: As in `conv_norm`.
-        transposed: As in `conv_norm`.
-        transpose_kernel: As in `conv_norm`.
-        proved: As in `spectral_norm_upper`.
+    `proved` is as in `spectral_norm_upper`, and the other arguments are those of `conv_norm`.
 
     Returns:
         The bounds, of shape `[...]`: float64 for float64 input, otherwise float32. A kernel that holds NaN or infinity
@@ -119,18 +97,8 @@ def conv_norm_upper(
     References:
         Sedghi, Gupta and Long, The singular values of convolutional layers, 2019.
     """
-    layer = read_options(
-        kernel,
-        input_shape,
-        strides=strides,
-        padding=padding,
-        input_dilation=input_dilation,
-        kernel_dilation=kernel_dilation,
-        feature_group_count=feature_group_count,
-        transposed=transposed,
-        transpose_kernel=transpose_kernel,
-    )
-    return operator_norm_upper(*layer, proved=bool(proved))
+    options = strides, padding, input_dilation, kernel_dilation, feature_group_count, transposed, transpose_kernel
+    return operator_norm_upper(*read_options(kernel, input_shape, *options), proved=bool(proved))
 
 
 @auto_sharded
@@ -149,14 +117,7 @@ def conv_singular_values(
     They are those of the matrices Σₜ kernel[t]·exp(i·ω·t) at the grid's frequencies ω; a stride stacks its phases as
     further input channels. An axis that its stride does not divide stays whole inside the matrices, which is slower.
 
-    Args:
-        kernel: Of shape `[..., *taps, in / feature_group_count, out]`. Leading axes are batch axes.
-        input_shape: The input's spatial shape, with no batch or channel axis.
-        strides: As in `conv_norm`.
-        kernel_dilation: As in `conv_norm`.
-        feature_group_count: As in `conv_norm`.
-        transposed: As in `conv_norm`.
-        transpose_kernel: As in `conv_norm`.
+    The arguments are those of `conv_norm`.
 
     Returns:
         The values in descending order, of shape `[..., min(input size, output size)]`, where a size is positions times
@@ -172,15 +133,5 @@ def conv_singular_values(
     References:
         Sedghi, Gupta and Long, The singular values of convolutional layers, 2019.
     """
-    layer = read_options(
-        kernel,
-        input_shape,
-        strides=strides,
-        padding="CIRCULAR",
-        input_dilation=1,
-        kernel_dilation=kernel_dilation,
-        feature_group_count=feature_group_count,
-        transposed=transposed,
-        transpose_kernel=transpose_kernel,
-    )
-    return operator_spectrum(*layer)
+    options = strides, "CIRCULAR", 1, kernel_dilation, feature_group_count, transposed, transpose_kernel
+    return operator_spectrum(*read_options(kernel, input_shape, *options))

@@ -1,7 +1,5 @@
 """A convolution's norm by Lanczos on the operator itself, for geometries that do not split into blocks."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
@@ -13,11 +11,11 @@ from jax import lax
 
 from jaxbounds.linalg._conv._geometry import ConvGeometry
 from jaxbounds.linalg._lanczos import Matvec, top_eigenpair, unit
+from jaxbounds.linalg._products import einsum, matmul
 from jaxbounds.linalg._spectral_norm import matrix_seed
 
-_HIGHEST = lax.Precision.HIGHEST
 # Of the squared norm. It is met for the worst spectrum; real errors are some ten times smaller.
-_TOLERANCE = 2e-3
+TOLERANCE = 2e-3
 _MOST_PATCH_ENTRIES = 2**25
 # A zero-padded axis this many kernels long has the norm of an endless one, to (π/100)²/8.
 _KERNELS_IN_A_LONG_AXIS = 100
@@ -42,7 +40,7 @@ def top_input(kernel: jax.Array, geometry: ConvGeometry) -> tuple[jax.Array, jax
     matvec = _by_convolution(kernel, geometry)
     if math.prod(geometry.output_shape) * math.prod(geometry.kernel_shape) * channels <= _MOST_PATCH_ENTRIES:
         matvec = functools.partial(lax.platform_dependent, cpu=_by_patches(kernel, geometry), default=matvec)
-    square, x = top_eigenpair(matvec, math.prod(shape), kernel.dtype, tolerance=_TOLERANCE, seed=seed)
+    square, x = top_eigenpair(matvec, math.prod(shape), kernel.dtype, tolerance=TOLERANCE, seed=seed)
     return jnp.sqrt(square), x.reshape(shape)
 
 
@@ -79,10 +77,10 @@ def _by_patches(kernel: jax.Array, geometry: ConvGeometry) -> Matvec:
         patches, scatter = jax.vjp(gather, x)
         # The product is faster with the larger factor on the left.
         if positions < weights.shape[-1]:
-            y = jnp.einsum("gok,gpk->gop", transposed, patches, precision=_HIGHEST)
-            return scatter(lax.optimization_barrier(jnp.matmul(weights, y, precision=_HIGHEST)).mT)[0]
-        y = jnp.matmul(patches, weights, precision=_HIGHEST)
-        return scatter(jnp.matmul(y, transposed, precision=_HIGHEST))[0]
+            y = einsum("gok,gpk->gop", transposed, patches)
+            return scatter(lax.optimization_barrier(matmul(weights, y)).mT)[0]
+        y = matmul(patches, weights)
+        return scatter(matmul(y, transposed))[0]
 
     return matvec
 

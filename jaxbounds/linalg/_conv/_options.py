@@ -1,7 +1,5 @@
 """Turns the options of `flax.linen.Conv` and `ConvTranspose` into a `ConvGeometry`."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence
@@ -26,7 +24,6 @@ _NAMED_TRANSPOSED_PADDINGS = ("SAME", "VALID", "CIRCULAR")
 def read_options(
     kernel: ArrayLike,
     input_shape: int | Sequence[int],
-    *,
     strides: PerAxis,
     padding: Padding,
     input_dilation: PerAxis,

@@ -1,12 +1,11 @@
 """Chooses, from shapes alone, a family of small matrices whose largest norm bounds a convolution's.
 
 Each spatial axis is either kept whole inside the matrices, or put on a circle, where the Fourier transform splits it
-into one matrix a frequency. All of this runs in NumPy while JAX traces. docs/convolutions.md has the proofs.
+into one matrix a frequency. All of this runs in NumPy. docs/convolutions.md has the proofs.
 """
 
-from __future__ import annotations
-
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -59,6 +58,7 @@ class AxisPlan:
         """The largest norm of one tap's pattern: the root of the most columns that it carries one row into."""
         return math.sqrt(max(np.bincount(rows[rows >= 0], minlength=1).max() for rows in self.rows))
 
+    @functools.cached_property
     def phases(self) -> np.ndarray:
         """(period, taps, columns), in float64."""
         half_steps = 2 * np.arange(self.period) + self.half_step
@@ -66,14 +66,15 @@ class AxisPlan:
         return phases.real if self.is_real else phases
 
 
-def bounding_plan(geometry: ConvGeometry, channels: tuple[int, int]) -> tuple[AxisPlan, ...]:
-    """The best trade of time for tightness, for one group's (input, output) channel counts."""
+@functools.lru_cache(maxsize=256)
+def bounding_plan(geometry: ConvGeometry, channels: tuple[int, ...]) -> tuple[AxisPlan, ...]:
+    """The best trade of time for tightness, for a kernel whose last two axes are `channels`."""
 
     def price(plan: Sequence[AxisPlan]) -> tuple[bool, float]:
         rows, columns = (math.prod(axis.shape[side] for axis in plan) for side in (0, 1))
         taps = math.prod(geometry.kernel_shape)
         width = 1 if all(axis.is_real for axis in plan) else 2
-        short, long = sorted((width * rows * channels[0], width * columns * channels[1]))
+        short, long = sorted((width * rows * channels[0], width * columns * channels[1] // geometry.groups))
         entries = max(short * long, taps * rows * columns)
         flops: float = 2 * short * short * long + 2 * taps * short * long + 200 * entries
         flops += _FLOPS_TO_VISIT_A_BLOCK * (short > width)
@@ -85,6 +86,7 @@ def bounding_plan(geometry: ConvGeometry, channels: tuple[int, int]) -> tuple[Ax
     return min(itertools.product(*choices), key=price)
 
 
+@functools.lru_cache(maxsize=256)
 def norm_plan(geometry: ConvGeometry) -> tuple[AxisPlan, ...] | None:
     """Small blocks whose largest norm is exactly the convolution's, if every axis splits into such."""
     plan = []

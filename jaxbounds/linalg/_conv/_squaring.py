@@ -4,16 +4,15 @@
 below the largest so far, which for most takes a product or two: much less than a Cholesky check of each.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jaxbounds._base import device_error
+from jaxbounds._base import any_in_jax, device_error, xp
+from jaxbounds.linalg._loops import while_loop
+from jaxbounds.linalg._products import matmul
 
 _TOLERANCE = 3e-4
 _MOST_SQUARINGS = 16
@@ -36,9 +35,9 @@ def norm_ceilings(blocks: jax.Array, known: jax.Array) -> jax.Array:
 
     `parts` holds the real part, and perhaps the imaginary part.
     """
-    eps = float(jnp.finfo(blocks.dtype).eps)
+    eps = float(np.finfo(blocks.dtype).eps)
     matrix, length = _normalized(blocks if blocks.shape[-2] >= blocks.shape[-1] else blocks.mT)
-    first = _squared(_Powers(matrix, jnp.log(length), jnp.ones((), blocks.dtype)))
+    first = _squared(_Powers(matrix, xp.log(length), xp.ones_like(known)))
     Search = tuple[_Powers, jax.Array]
 
     def log_ceilings(powers: _Powers) -> jax.Array:
@@ -47,39 +46,40 @@ def norm_ceilings(blocks: jax.Array, known: jax.Array) -> jax.Array:
 
     def unsettled(search: Search) -> jax.Array:
         powers, target = search
-        return (jnp.max(log_ceilings(powers)) > target + _TOLERANCE) & (powers.weight > 2.0**-_MOST_SQUARINGS)
+        return (xp.max(log_ceilings(powers)) > target + _TOLERANCE) & (powers.weight > 2.0**-_MOST_SQUARINGS)
 
     def advance(search: Search) -> Search:
         powers, target = search
         following = _squared(powers)
         # A ceiling can fall by no more in all later steps than it did in this one.
-        return following, jnp.maximum(target, jnp.max(2 * following.log_scale - powers.log_scale))
+        return following, xp.maximum(target, xp.max(2 * following.log_scale - powers.log_scale))
 
     # Aiming below `known` keeps the tolerance from adding up over a sequence of calls.
-    last, _ = lax.while_loop(unsettled, advance, (first, jnp.log(known) - _TOLERANCE))
+    last, _ = while_loop(unsettled, advance, (first, xp.log(known) - _TOLERANCE))
     # The logarithms are of the first length, and of later ones between 1/side and 1 whose weights add up to 1 at most.
-    sizes = 2 * jnp.abs(jnp.log(length)) + math.log(min(blocks.shape[-2:])) + 2
-    allowance = _LOG_ROUNDINGS * eps + device_error().astype(blocks.dtype) * sizes
-    return jnp.where(length > jnp.finfo(blocks.dtype).tiny, jnp.exp(log_ceilings(last) + allowance), 0)
+    sizes = 2 * xp.abs(xp.log(length)) + math.log(min(blocks.shape[-2:])) + 2
+    allowance = _LOG_ROUNDINGS * eps + (device_error().astype(blocks.dtype) * sizes if any_in_jax([blocks]) else 0)
+    return xp.where(length > np.finfo(blocks.dtype).tiny, xp.exp(log_ceilings(last) + allowance), 0)
 
 
 def _normalized(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    length = jnp.sqrt(jnp.sum(matrix**2, axis=(1, 2, 3)))
-    divisor = jnp.where(length > 0, length, 1)
-    return matrix / divisor[:, None, None, None], jnp.maximum(length, jnp.finfo(matrix.dtype).tiny)
+    flat = matrix.reshape(len(matrix), -1)
+    length = xp.sqrt((matrix**2).sum((1, 2, 3)) if any_in_jax([matrix]) else np.vecdot(flat, flat))
+    divisor = xp.where(length > 0, length, 1)
+    return matrix / divisor[:, None, None, None], xp.maximum(length, np.finfo(matrix.dtype).tiny)
 
 
 def _squared(powers: _Powers) -> _Powers:
     count, parts, rows, columns = powers.matrix.shape
     stacked = powers.matrix.reshape(count, parts * rows, columns)
-    gram = [jnp.matmul(stacked.mT, stacked, precision=lax.Precision.HIGHEST)]
+    gram = [matmul(stacked.mT, stacked)]
     if parts == 2:
-        cross = jnp.matmul(powers.matrix[:, 0].mT, powers.matrix[:, 1], precision=lax.Precision.HIGHEST)
+        cross = matmul(powers.matrix[:, 0].mT, powers.matrix[:, 1])
         gram.append(cross - cross.mT)
-    matrix, length = _normalized(jnp.stack(gram, axis=1))
+    matrix, length = _normalized(xp.stack(gram, axis=1))
 
     # The product is off by at most `error`·‖X‖_F², and ‖X‖₂ ≥ ‖XᴴX‖_F / ‖X‖_F makes that relative to ‖X‖₂².
-    error = (1.25 * parts * rows + 8) * float(jnp.finfo(matrix.dtype).eps) / 2
-    allowance = jnp.minimum(error / jnp.maximum(length - error, error) ** 2, _LARGEST_ALLOWANCE)
+    error = (1.25 * parts * rows + 8) * float(np.finfo(matrix.dtype).eps) / 2
+    allowance = xp.minimum(error / xp.maximum(length - error, error) ** 2, _LARGEST_ALLOWANCE)
     weight = powers.weight / 2
-    return _Powers(matrix, powers.log_scale + weight * jnp.log(length / (1 - allowance)), weight)
+    return _Powers(matrix, powers.log_scale + weight * xp.log(length / (1 - allowance)), weight)

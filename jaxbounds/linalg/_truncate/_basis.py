@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jaxbounds.linalg._matrices import over_batch, rescale
-from jaxbounds.linalg._products import gram
+from jaxbounds.linalg._products import gram, matmul
 
 # Going through W·Wᵀ multiplies the error at a singular value σ by σ₁/σ. Past this factor, an SVD is used.
 MOST_LOSS = 32
@@ -91,10 +91,6 @@ def leading_basis(w: jax.Array, cut: Cut, *, squared: bool = False) -> tuple[jax
     basis = basis[..., : cut.amount] if isinstance(cut.amount, int) else basis * kept[..., None, :]
     valid = jnp.broadcast_to(cut.is_valid, scale.shape) & ~jnp.isnan(scale)
     return jnp.where(valid[..., None, None], basis, jnp.nan), jnp.where(valid, rank, -1)
-
-
-def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def _by_gram(w: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -11,14 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxbounds._base import filtered_jit
 from jaxbounds.linalg._matrices import as_matrices, over_batch, rescale
-from jaxbounds.linalg._truncate._basis import (
-    Cut,
-    any_in_batch,
-    checked_cut,
-    given_option,
-    leading_basis,
-    matmul,
-)
+from jaxbounds.linalg._products import matmul
+from jaxbounds.linalg._truncate._basis import Cut, any_in_batch, checked_cut, given_option, leading_basis
 from jaxbounds.linalg._truncate._subspace import leading_terms
 
 # Iterating beats a full decomposition for ranks up to this share of a side at least this long.

@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxbounds.linalg._lanczos import unit
 from jaxbounds.linalg._matrices import rescale
-from jaxbounds.linalg._products import gram
-from jaxbounds.linalg._truncate._basis import MOST_LOSS, matmul
+from jaxbounds.linalg._products import gram, matmul
+from jaxbounds.linalg._truncate._basis import MOST_LOSS
 
 _MOST_STAGES = 6
 _MOST_ROUNDS = 12
