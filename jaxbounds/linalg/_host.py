@@ -28,11 +28,8 @@ def host_norm(w: np.ndarray, *, upper: bool = False, proved: bool = False) -> fl
         return scale
     if not upper:
         return scale * math.sqrt(_top_square(entries))
-    info = np.finfo(w.dtype)
-    if proved:
-        allowance = rounding_allowance(*w.shape, np.float64) + 8 * float(info.eps)
-    else:
-        allowance = rounding_allowance(*w.shape, w.dtype)
+    (rows, columns), info = w.shape, np.finfo(w.dtype)
+    allowance = rounding_allowance(rows, columns, np.float64 if proved else w.dtype) + proved * 8 * float(info.eps)
     matrix = _gram(entries)
     square = eigenvalue_ceiling(matrix, _top_of_gram(matrix, w.dtype), w.dtype) * (1 + allowance)
     return scale * math.sqrt(square) + 2 * math.sqrt(w.size) * float(info.tiny)

@@ -64,8 +64,8 @@ def host_top_eigenvalue(
 ) -> float:
     """The value of `top_eigenpair`, by the same rule in NumPy. The operator's `weights` give the type and the seed."""
     reach = 1 + (tolerance or _tolerance(weights.dtype))
-    seed = zlib.crc32(np.ascontiguousarray(weights @ np.sin(np.arange(1, weights.shape[-1] + 1, dtype=weights.dtype))))
-    start = np.random.default_rng(seed).uniform(-1, 1, size).astype(weights.dtype)
+    response = weights @ np.sin(np.arange(1, weights.shape[-1] + 1, dtype=weights.dtype))
+    start = np.random.default_rng(zlib.crc32(response.tobytes())).uniform(-1, 1, size).astype(weights.dtype)
     previous, current = np.zeros_like(start), start / np.linalg.norm(start)
     diagonals, couplings, coupling = [], [], 0.0
     for step in range(1, _most_steps(size) + 1):

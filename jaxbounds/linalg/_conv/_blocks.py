@@ -162,7 +162,7 @@ def _ceilings(blocks: Blocks, chunks: np.ndarray) -> jax.Array:
     return scan(visit, xp.zeros_like(blocks.weights, shape=()), chunks).ravel()[: blocks.count]
 
 
-def _vector_norms(blocks: Blocks) -> jax.Array:
+def _vector_norms(blocks: Blocks) -> Any:
     def lengths(weights: jax.Array, frequencies: jax.Array) -> tuple[jax.Array, jax.Array]:
         entries = einsum("bztrc,gtio->bzrciog", blocks.patterns(frequencies), weights)
         return weights, xp.sqrt(xp.sum(entries**2, axis=(1, 2, 3, 4, 5)))
