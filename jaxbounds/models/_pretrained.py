@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,12 +14,9 @@ from flax import traverse_util
 from jaxbounds.checkpoints import last_step, read_leaves
 from jaxbounds.models._resnet import ResNet
 from jaxbounds.models._transformer import Transformer
-from jaxbounds.network import Shape
 
 _TORCH_MODULES = {"downsample": "downsample.0", "downsample_bn": "downsample.1"}
 _TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-# PyTorch stores [out, in, height, width] and [out, in]; Flax stores [height, width, in, out] and [in, out].
-_AXES_FROM_TORCH = {4: (2, 3, 1, 0), 2: (1, 0)}
 
 
 def load_resnet(model: ResNet, path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -38,20 +36,13 @@ def load_resnet(model: ResNet, path: str | os.PathLike[str]) -> dict[str, Any]:
     Raises:
         ValueError: If the file cannot be read, or a tensor is missing, left over or of another shape.
     """
-    tensors = {
-        name: np.transpose(tensor, _AXES_FROM_TORCH.get(tensor.ndim))
-        for name, tensor in read_leaves(last_step(path)).items()
-        if not name.endswith("num_batches_tracked")
-    }
+    leaves = read_leaves(last_step(path))
+    tensors = {name: _from_torch(name, t) for name, t in leaves.items() if not name.endswith("num_batches_tracked")}
     stem = tensors.get("conv1.weight")
     channels = stem.shape[2] if stem is not None and stem.ndim == 4 else 3
     shapes = jax.eval_shape(model.init, jax.random.key(0), jax.ShapeDtypeStruct((1, 32, 32, channels), jnp.float32))
-    leaves = traverse_util.flatten_dict(shapes)
     advice = "Check stage_sizes, num_classes, width, bottleneck and small_images."
-    _check_fit(path, tensors, {_torch_name(key): leaf.shape for key, leaf in leaves.items()}, "ResNet", advice)
-    return traverse_util.unflatten_dict(
-        {key: jnp.asarray(tensors[_torch_name(key)].astype(np.float32)) for key in leaves}
-    )
+    return _filled(traverse_util.flatten_dict(shapes), _torch_name, tensors, f"{path} does not fit this ResNet", advice)
 
 
 def _torch_name(key: tuple[str, ...]) -> str:
@@ -59,9 +50,11 @@ def _torch_name(key: tuple[str, ...]) -> str:
     return ".".join([*(_TORCH_MODULES.get(name, name.replace("_", ".")) for name in modules), _TORCH_LEAVES[leaf]])
 
 
-def _check_fit(
-    path: str | os.PathLike[str], tensors: dict[str, np.ndarray], shapes: dict[str, Shape], kind: str, advice: str
-) -> None:
+def _filled(
+    kinds: dict[Any, Any], name_of: Callable[[Any], str], tensors: dict[str, np.ndarray], misfit: str, advice: str
+) -> dict[str, Any]:
+    """The nested tree of a model's flat `kinds`. Each tensor is let go once it is copied."""
+    shapes = {name_of(key): kind.shape for key, kind in kinds.items()}
     faults = [f"it lacks {name}" for name in shapes if name not in tensors]
     faults += [f"the model has no place for {name}" for name in sorted(tensors) if name not in shapes]
     faults += [
@@ -71,7 +64,9 @@ def _check_fit(
     ]
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise ValueError(f"{path} does not fit this {kind}: {'; '.join(faults[:3])}{more}. {advice}")
+        raise ValueError(f"{misfit}: {'; '.join(faults[:3])}{more}. {advice}")
+    arrays = {key: jnp.asarray(tensors.pop(name_of(key)).astype(np.float32, copy=False)) for key in kinds}
+    return traverse_util.unflatten_dict(arrays)
 
 
 _BLOCK = (
@@ -150,9 +145,7 @@ def load_transformer(model: Transformer, path: str | os.PathLike[str]) -> dict[s
         if name in tensors and tensors[name].size == shapes[key].size and key[0].endswith(("attention", "positions")):
             tensors[name] = tensors[name].reshape(shapes[key].shape)
     advice = "Check width, depth, num_classes, vocabulary, length and patch."
-    _check_fit(path, tensors, {name: shapes[key].shape for key, name in theirs.items()}, "Transformer", advice)
-    arrays = {key: jnp.asarray(tensors.pop(name).astype(np.float32, copy=False)) for key, name in theirs.items()}
-    return {"params": traverse_util.unflatten_dict(arrays)}
+    return {"params": _filled(shapes, theirs.__getitem__, tensors, f"{path} does not fit this Transformer", advice)}
 
 
 def _their_name(key: tuple[str, ...], names: dict[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Whole jaxprs: making them, refusing their effects, and running them in full precision."""
+"""Whole jaxprs: making them, refusing their effects, and rewriting them for precision or for speed."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType
@@ -112,3 +113,50 @@ def coarsest_precision(program: Any) -> float:
     dtypes = {getattr(variable.aval, "dtype", None) for equation in equations(program) for variable in equation.outvars}
     floats = [dtype for dtype in dtypes if dtype is not None and jnp.issubdtype(dtype, jnp.floating)]
     return max(float(jnp.finfo(dtype).eps) for dtype in [jnp.dtype("float32"), *floats] if dtype.itemsize > 1)
+
+
+def with_plain_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function of arrays, with its convolutions in the one layout that XLA's CPU compiler runs fast in a loop.
+
+    Outside a loop the compiler changes a derivative's layouts itself; inside, they are ten times slower.
+    """
+
+    def call(*args: Any) -> Any:
+        program, kinds = jax.make_jaxpr(function, return_shape=True)(*args)
+        if any(map(_is_unusual, equations(program))):
+            program = map_jaxprs(_in_usual_layout, program)
+        return jax.tree.unflatten(jax.tree.structure(kinds), evaluate(program, jax.tree.leaves(args)))
+
+    return call
+
+
+def _in_usual_layout(program: Any) -> Any:
+    def rewrite(equation: Any) -> Any:
+        if not _is_unusual(equation):
+            return equation.replace(params=map_jaxprs(_in_usual_layout, dict(equation.params)))
+        plain = jax.jit(functools.partial(_plain_convolution, equation.params))
+        (call,) = make_jaxpr(plain, [variable.aval for variable in equation.invars]).eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+
+    return program.replace(eqns=list(map(rewrite, program.eqns)))
+
+
+def _usual_layout(rank: int) -> lax.ConvDimensionNumbers:
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
+def _is_unusual(equation: Any) -> bool:
+    numbers = equation.params.get("dimension_numbers")
+    return isinstance(numbers, lax.ConvDimensionNumbers) and numbers != _usual_layout(len(numbers.lhs_spec))
+
+
+def _plain_convolution(options: dict[str, Any], x: jax.Array, kernel: jax.Array) -> jax.Array:
+    given, usual = options["dimension_numbers"], _usual_layout(x.ndim)
+
+    def order(old: Any, new: Any) -> list[int]:
+        return np.array(old)[np.argsort(new)].tolist()
+
+    x, kernel = x.transpose(order(given[0], usual[0])), kernel.transpose(order(given[1], usual[1]))
+    result = lax.conv_general_dilated_p.bind(x, kernel, **options | {"dimension_numbers": usual})
+    return result.transpose(order(usual[2], given[2]))

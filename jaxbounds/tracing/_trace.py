@@ -21,8 +21,7 @@ from jaxbounds.tracing._digest import digest, function_digest
 from jaxbounds.tracing._experts import split_experts
 from jaxbounds.tracing._libraries import adapt
 from jaxbounds.tracing._models import FAILED, INFERENCE_ADVICE, Model, Program, traced_dtype
-from jaxbounds.tracing._normalization import gather_normalizations
-from jaxbounds.tracing._patterns import fuse_activations, without_softmax
+from jaxbounds.tracing._patterns import fuse_activations, gather_normalizations, without_softmax
 from jaxbounds.tracing._sizes import fixed_numbers, require_any_batch_size
 from jaxbounds.tracing._translate import translate
 
