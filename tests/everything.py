@@ -1,14 +1,13 @@
 """Every public array function, as one function of a checkpoint, for the tests that must reach them all."""
 
 import functools
-import inspect
 
 import jax
 import jax.numpy as jnp
 
 import jaxbounds as jb
 from jaxbounds.network import bind
-from jaxbounds.sweeps._columns import builtin_columns
+from jaxbounds.sweeps._catalogue import BUILTIN
 
 
 def of_a_network(net, params, x, y, reference=None, *, refused=()):
@@ -47,11 +46,10 @@ def _sharing_norms(net, tree, x, y, sample):
         "layers",
     ):
         calls[name] = functools.partial(getattr(jb, name), net, weights)
-    for name, function in builtin_columns().items():
+    for name, column in BUILTIN.items():
         if name.startswith(("curvature", "jiang")):
             continue
-        arguments = [sample] if "sample" in inspect.signature(function).parameters else []
-        calls[name] = functools.partial(function, net, weights, *arguments)
+        calls[name] = functools.partial(column.function, net, weights, *[sample] * bool(column.sample_argument))
 
     def result(call):
         try:

@@ -1,21 +1,10 @@
 """What every package shares: results, statuses, logarithms, printing, option checks, chunks and trees."""
 
-from jaxbounds._base._accuracy import EXACT_ERROR, device_allowance, device_error, function_errors
-from jaxbounds._base._chunks import Chunks, Folded, chunks_of, even_size, fold, is_on_host, take_rows
-from jaxbounds._base._devices import (
-    AXIS,
-    SPLIT,
-    WHOLE,
-    data_mesh,
-    device_mesh,
-    from_all_hosts,
-    local_copy,
-    place,
-    place_rows,
-    spread,
-)
+from jaxbounds._base._accuracy import EXACT_ERROR, ULP, device_allowance, device_error, error_beside, function_errors
+from jaxbounds._base._chunks import Folded, chunks_of, even_size, fold, is_on_host, take_rows
+from jaxbounds._base._devices import AXIS, SPLIT, WHOLE, from_all_hosts, in_a_row
 from jaxbounds._base._errors import MissingGainsError, UnsupportedError
-from jaxbounds._base._filtered_jit import Skeleton, filtered_jit, split_arrays, usual_promotion
+from jaxbounds._base._filtered_jit import Skeleton, filtered_jit, filtered_shapes, split_arrays, usual_promotion
 from jaxbounds._base._host import (
     any_in_jax,
     as_numpy,
@@ -36,6 +25,7 @@ from jaxbounds._base._logspace import (
     log_add,
     log_norm,
     log_sum,
+    precise,
     rounding_allowance,
     safe_log,
     unit_scale,

@@ -1,15 +1,20 @@
-"""How exact this device's logarithm, exponential, reciprocal and root are. Each program measures that itself."""
+"""How exact this device's logarithm, exponential, reciprocal and root are. It is measured there."""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_ULP = float(np.finfo(np.float32).eps)
+from jaxbounds._base._host import any_in_jax, stop_gradient, xp
+
+ULP = float(np.finfo(np.float32).eps)
 # The other allowances cover functions that are this good.
-EXACT_ERROR = 8 * _ULP
+EXACT_ERROR = 8 * ULP
 # JAX's docs give 4,034 for the logarithms of TPU v2 to v5e, and at most 198 for the other three.
-_DOCUMENTED_ERROR = 4096 * _ULP
+_DOCUMENTED_ERROR = 4096 * ULP
 _POINTS = np.geomspace(1 / 64, 64, 64).astype(np.float32)
 
 
@@ -29,16 +34,27 @@ def function_errors(points: np.ndarray = _POINTS) -> dict[str, jax.Array]:
     return dict(zip(pairs, (jnp.abs(jnp.stack(found) - target) * (1 / np.abs(target))).max(1), strict=True))
 
 
+@jax.jit
 def device_error() -> jax.Array:
     """A bound on those functions' relative error: 0 where they are as good as a CPU's, or else the worst known."""
     worst = jnp.stack(list(function_errors().values())).max()
     return jnp.where(worst <= EXACT_ERROR, 0, jnp.maximum(2 * worst, _DOCUMENTED_ERROR))
 
 
+@functools.cache
+def _known_error() -> float:
+    return 0.0 if jax.default_backend() == "cpu" else float(device_error())
+
+
+def error_beside(logs: Any) -> Any:
+    """`device_error`, in a program or on the host. There too it counts, since the device may have made the `logs`."""
+    return device_error().astype(logs.dtype) if any_in_jax([logs]) else _known_error()
+
+
 def device_allowance(logs: jax.Array, units: float) -> jax.Array:
     """What to add to a logarithm that was computed from `logs`, for a device whose functions are inexact, as a TPU's.
 
-    It is ε·(2·Σ|logs| + units), where ε is the functions' relative error. The program measures ε; on a CPU it is 0.
+    It is ε·(2·Σ|logs| + units), where ε is the functions' relative error. That is measured; on a CPU it is 0.
     """
-    sizes = jnp.abs(jnp.where(jnp.isfinite(logs), logs, 0))
-    return lax.stop_gradient(device_error().astype(logs.dtype) * (2 * sizes.sum() + units))
+    sizes = abs(xp.where(xp.isfinite(logs), logs, 0))
+    return stop_gradient(error_beside(logs) * (2 * sizes.sum() + units))

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, NamedSharding
 
+from jaxbounds._base._devices import AXIS, SPLIT
 from jaxbounds._base._filtered_jit import filtered_jit
 from jaxbounds._base._host import as_numpy, is_traced, to_host, xp
 from jaxbounds._base._meshes import is_sharded
@@ -34,7 +36,9 @@ def even_size(total: int, largest: int) -> int:
     return math.ceil(total / math.ceil(total / max(1, largest)))
 
 
-def fold(visit: Callable[[Any, Any], Folded], rows: Any, size: int, *, traced: bool | None = None) -> Folded:
+def fold(
+    visit: Callable[[Any, Any], Folded], rows: Any, size: int, *, traced: bool | None = None, mesh: Mesh | None = None
+) -> Folded:
     """Calls `visit(chunk, counted)` on the rows of a pytree of arrays. `counted` is false for rows that only fill up.
 
     Under a transformation it is a loop of the program, with chunks of at most `size`. Otherwise it is one of Python,
@@ -45,28 +49,39 @@ def fold(visit: Callable[[Any, Any], Folded], rows: Any, size: int, *, traced: b
       rows: Arrays with one leading axis. Those on the host stay there, memory-mapped ones too.
       size: The rows in a chunk.
       traced: Whether `visit` reads traced values. By default the rows tell, or a surrounding `jit`.
+      mesh: Devices that each take `size` of a chunk's known rows. Traced rows go by the mesh that `sweep` has set.
     """
     total = len(jax.tree.leaves(rows)[0])
     if is_traced(rows) if traced is None else traced:
-        return _scanned(visit, rows, total, even_size(total, size))
-    kept, sums = [], None
-    for found in _one_behind(visit(*chunk) for chunk in chunks_of(rows, size)):
+        return _scanned(visit, rows, total, size)
+    chunks, kept, sums = chunks_of(rows, size * (mesh.size if mesh else 1)), [], None
+    if mesh is not None:
+        chunks = (jax.device_put(chunk, NamedSharding(mesh, SPLIT)) for chunk in chunks)
+    for found in _one_behind(visit(*chunk) for chunk in chunks):
         kept.append(jax.tree.map(as_numpy, (found.rows, found.parts)))
         sums = to_host(found.sums) if sums is None else jax.tree.map(np.add, sums, to_host(found.sums))
     by_row, parts = jax.tree.map(lambda *arrays: np.stack(arrays), *kept)
     return Folded(jax.tree.map(lambda array: _joined(array, total), by_row), sums, parts)
 
 
-def _scanned(visit: Callable[[Any, Any], Folded], rows: Any, total: int, size: int) -> Folded:
+def _scanned(visit: Callable[[Any, Any], Folded], rows: Any, total: int, largest: int) -> Folded:
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = mesh.size if AXIS in mesh.auto_axes else 1
+    size = even_size(total, largest * devices)
+
+    def shared_out(chunk: Any) -> Any:
+        return lax.with_sharding_constraint(chunk, SPLIT) if devices > 1 else chunk
+
     if size == total:
-        found = visit(rows, jnp.ones(total, bool))
+        found = visit(shared_out(rows), jnp.ones(total, bool))
         return found._replace(parts=jax.tree.map(lambda part: part[None], found.parts))
 
     # Traced once, for the shapes and for the loop.
     @jax.jit
     def at(start: jax.Array) -> Folded:
         first = jnp.minimum(start, total - size)
-        return visit(_sliced(rows, first, size), first + jnp.arange(size, dtype=start.dtype) >= start)
+        chunk = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, first, size), rows)
+        return visit(shared_out(chunk), first + jnp.arange(size, dtype=start.dtype) >= start)
 
     def step(sums: Any, start: jax.Array) -> tuple[Any, Any]:
         found = at(start)
@@ -95,9 +110,9 @@ def chunks_of(rows: Any, size: int) -> Iterator[tuple[Any, np.ndarray]]:
 
 
 def is_on_host(array: Any) -> bool:
-    """Whether NumPy can read a known array where it lies."""
-    if not isinstance(array, jax.Array):
-        return True
+    """Whether NumPy can read an array where it lies."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return not isinstance(array, jax.Array)
     return array.is_fully_addressable and not is_sharded(array) and next(iter(array.devices())).platform == "cpu"
 
 
@@ -109,18 +124,12 @@ def _taken(array: Any, places: np.ndarray) -> Any:
 
 def take_rows(array: Any, places: np.ndarray) -> Any:
     """Some rows of an array, which compiles nothing if that is known and on the host."""
-    if isinstance(array, jax.core.Tracer) or not is_on_host(array):
-        return _gathered(array, places)
-    return np.asarray(array)[places]
+    return np.asarray(array)[places] if is_on_host(array) else _gathered(array, places)
 
 
 @filtered_jit
 def _gathered(array: jax.Array, places: jax.Array) -> jax.Array:
     return array[places]
-
-
-def _sliced(rows: Any, first: jax.Array, size: int) -> Any:
-    return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, first, size), rows)
 
 
 def _joined(by_chunk: Any, total: int) -> Any:
@@ -143,29 +152,3 @@ def _file_map(x: Any) -> np.memmap | None:
     while x is not None and not (isinstance(x, np.memmap) and isinstance(x.base, mmap.mmap)):
         x = getattr(x, "base", None)
     return x
-
-
-class Chunks:
-    """The last chunk reaches back over rows already seen, so that nothing is padded or copied.
-
-    Attributes:
-      size: The rows in a chunk.
-      starts: The first new row of each chunk, to be scanned over.
-    """
-
-    def __init__(self, total: int, largest: int) -> None:
-        self._total, self.size = total, even_size(total, largest)
-        self.starts = jnp.arange(0, total, self.size, dtype=jnp.int32)
-
-    def take(self, arrays: Any, start: jax.Array) -> Any:
-        first = jnp.minimum(start, self._total - self.size)
-        return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, first, self.size), arrays)
-
-    def counted(self, start: jax.Array, count: Any) -> jax.Array:
-        """Which of a chunk's rows are new, and among the first `count` of all."""
-        rows = jnp.minimum(start, self._total - self.size) + jnp.arange(self.size, dtype=start.dtype)
-        return (rows >= start) & (rows < count)
-
-    def join(self, parts: jax.Array) -> jax.Array:
-        """One result for each row, from those of each chunk."""
-        return jnp.concatenate([parts[:-1].reshape(-1, *parts.shape[2:]), parts[-1, -self._total % self.size :]])

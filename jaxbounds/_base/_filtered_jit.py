@@ -51,6 +51,12 @@ def filtered_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def filtered_shapes(function: Callable[..., Any], *args: Any) -> Any:
+    """Like `jax.eval_shape`, for the arguments that `filtered_jit` takes."""
+    arrays, skeleton = split_arrays(args)
+    return jax.eval_shape(lambda arrays: function(*skeleton.fill(arrays)), arrays)
+
+
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
     """For the code of others, which strict promotion would forbid: a user's model, or optax's optimizers."""

@@ -43,16 +43,19 @@ def stop_gradient(x: Any) -> Any:
     return jax.lax.stop_gradient(x) if any_in_jax([x]) else x
 
 
-def jit_in_jax(function: Function, *static_argnames: str) -> Function:
+def jit_in_jax(*static_argnames: str) -> Callable[[Function], Function]:
     """For a function that is written with `xp`: JAX arrays go to its `jit`, and NumPy's raise no warning."""
-    compiled = jax.jit(function, static_argnames=static_argnames)
-    quiet = np.errstate(all="ignore")(function)
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (compiled if any_in_jax(args) else quiet)(*args, **kwargs)
+    def decorate(function: Any) -> Any:
+        compiled, quiet = jax.jit(function, static_argnames=static_argnames), np.errstate(all="ignore")(function)
 
-    return call  # type: ignore[return-value]
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (compiled if any_in_jax((*args, *kwargs.values())) else quiet)(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
 def is_traced(tree: Any) -> bool:
@@ -108,11 +111,11 @@ def on_host_if_known(function: Function) -> Function:
 
     @functools.wraps(function)
     @np.errstate(all="ignore")
-    def call(*args: Any) -> Any:
-        arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arrays = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, jax.Array)]
         if not arrays or is_traced(arrays):
-            return function(*args)
+            return function(*args, **kwargs)
         is_double = any(array.dtype == np.float64 for array in arrays)
-        return to_device(function(*to_host(args)), np.float64 if is_double else np.float32)
+        return to_device(function(*to_host(args), **to_host(kwargs)), np.float64 if is_double else np.float32)
 
     return call  # type: ignore[return-value]

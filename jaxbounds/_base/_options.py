@@ -8,7 +8,7 @@ import chex
 import jax
 import numpy as np
 
-from jaxbounds._base._logspace import as_float
+from jaxbounds._base._logspace import floating
 from jaxbounds._base._printing import listed
 
 
@@ -58,13 +58,13 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(number)
 
 
-def traced_number(name: str, value: Any, interval: str = "(0, inf)") -> jax.Array:
+def traced_number(name: str, value: Any, interval: str = "(0, inf)") -> Any:
     """An option as a scalar array, so that a new value compiles nothing. Unless it is traced, it is checked here."""
     if not _is_number(value):
         raise ValueError(f"{name} must be one number, not {value!r}; use jax.vmap for several")
     if not isinstance(value, jax.core.Tracer) and not 1e-37 < (checked_number(name, value, interval) or 1) < 1e38:
         raise ValueError(f"{name} = {float(value):g} is outside the range of float32")
-    return as_float(value if isinstance(value, jax.Array) else np.float32(value))
+    return floating(value) if isinstance(value, jax.Array) else np.asarray(value, np.float32)
 
 
 def checked_choice(name: str, value: Any, choices: Sequence[str]) -> None:

@@ -107,7 +107,7 @@ def result_report(
     notes += [f"Left out of the layers: {listed(claim.left_out, 20)}."] if claim.left_out else []
     status = np.asarray(result.status)
     # The logarithm reaches past the float range, but says nothing of a negative value.
-    shown = "log_value" if hasattr(result, "log_value") and not np.any(result.value < 0) else "value"
+    shown = "log_value" if hasattr(result, "log_value") and not np.any(np.asarray(result.value) < 0) else "value"
     if status.ndim:
         labels = [", ".join(map(str, index)) for index in np.ndindex(status.shape)]
         codes = zip(labels, status.flat, strict=True)

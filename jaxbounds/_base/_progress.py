@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 @contextlib.contextmanager
 def progress_bar(title: str, total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
     """Yields a function that moves the bar on by a count."""
+    if not shown:
+        yield lambda count: None
+        return
     from rich import console, progress
 
     parts = (
@@ -14,8 +17,6 @@ def progress_bar(title: str, total: int, *, shown: bool) -> Iterator[Callable[[i
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
-    with progress.Progress(
-        title, *parts, console=console.Console(stderr=True, quiet=not shown), disable=not shown
-    ) as bar:
+    with progress.Progress(title, *parts, console=console.Console(stderr=True)) as bar:
         task = bar.add_task("", total=total)
         yield lambda count: bar.advance(task, count)

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from jaxbounds._base._host import xp
 from jaxbounds._base._printing import Printable, Report, result_report
 from jaxbounds._base._status import Status, flag, raise_if_flagged
 
@@ -54,15 +55,15 @@ class Result(Printable):
         return self
 
     def _is_undefined(self) -> jax.Array:
-        return jnp.isnan(self.value)
+        return xp.isnan(self.value)
 
     def _flagged(self, status: ArrayLike) -> Self:
         """With this status as well. Its numbers are then NaN exactly where its status is not 0."""
         status = status | self.status
-        status = jnp.where(status == 0, flag(self._is_undefined(), Status.UNDEFINED), status).astype(jnp.int32)
-        numbers = {name: jnp.where(status == 0, getattr(self, name), jnp.nan) for name in self._masked}
+        status = xp.where(status == 0, flag(self._is_undefined(), Status.UNDEFINED), status).astype(np.int32)
+        numbers = {name: xp.where(status == 0, getattr(self, name), np.nan) for name in self._masked}
         # A plain dict would come back from `jit` with its keys sorted.
-        terms = collections.OrderedDict((name, jnp.asarray(term)) for name, term in self.terms.items())
+        terms = collections.OrderedDict((name, xp.asarray(term)) for name, term in self.terms.items())
         return dataclasses.replace(self, status=status, terms=terms, **numbers)  # type: ignore[type-var]
 
 

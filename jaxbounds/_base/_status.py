@@ -1,12 +1,12 @@
 """Flags for bad values, which cannot raise under `jit`."""
 
 import enum
-import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+
+from jaxbounds._base._host import jit_in_jax, xp
 
 
 class Status(enum.IntFlag):
@@ -50,10 +50,10 @@ _MEANINGS = {
 }
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_in_jax("status")
 def flag(condition: ArrayLike, status: Status) -> jax.Array:
     """Gives `status` where `condition` holds and 0 elsewhere, also under `jit`. Combine flags with `|`."""
-    return jnp.where(condition, jnp.int32(status), jnp.int32(0))
+    return xp.where(condition, np.int32(status), np.int32(0))
 
 
 def describe(status: ArrayLike) -> str:

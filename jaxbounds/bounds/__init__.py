@@ -6,7 +6,7 @@ weights, and `disagreement` carries a certificate over to another network.
 """
 
 from jaxbounds.bounds._bartlett import spectral_margin, spectral_margin_original
-from jaxbounds.bounds._binomial import binomial_upper, kl_upper
+from jaxbounds.bounds._binomial import binomial_upper, kl_upper, mean_upper
 from jaxbounds.bounds._compression import checked_choices, compression, occam_limit
 from jaxbounds.bounds._disagreement import disagreement
 from jaxbounds.bounds._holdout import holdout

@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds.extend import (
@@ -15,21 +14,23 @@ from jaxbounds.extend import (
     Union,
     Weights,
     dense_chain,
-    formula,
     gains,
+    host_formula,
     log_add,
     log_norm,
     log_radii,
     log_sum,
+    outline,
     require,
     rounding_allowance,
     safe_log,
+    xp,
 )
 
 SOURCE = "Bartlett, Foster, Telgarsky 2017, arXiv 1706.08498"
 
 
-@formula(name="bounds.spectral_margin")
+@host_formula("bounds.spectral_margin")
 def spectral_margin(
     weights: Weights, sample: Sample, *, margin: Margin = None, delta: Delta = 0.05, reference: Reference = None
 ) -> Bound:
@@ -62,7 +63,7 @@ def spectral_margin(
     References:
       Bartlett, Foster, Telgarsky, Spectrally-normalized margin bounds for neural networks, 2017, Theorem 1.1.
     """
-    union, offset, layers, n = Union(sample, delta), weights.minus(reference), weights.layers, sample.draws
+    union, offset, layers, n = Union(sample, delta), weights.minus(reference), outline(weights.net), sample.draws
     biased = np.array([layer.bias is not None for layer in layers])
     log_margin = union.round_down(safe_log(margin))
     log_norms = union.round_up(safe_log(weights.upper_norms))
@@ -79,13 +80,13 @@ def spectral_margin(
     if weights.shifts:
         # A shift outside the layers is covered as the bias of a layer whose kernel is a fixed identity.
         log_copies = np.log([float(n) * positions for _, positions in weights.shifts]).astype(log_norms.dtype)
-        all_parts = jnp.append(log_parts, after_shifts + log_copies / 2 + union.round_up(_log_shift_norms(offset, 1)))
+        all_parts = xp.append(log_parts, after_shifts + log_copies / 2 + union.round_up(_log_shift_norms(offset, 1)))
         sizes += [amount.size for amount, _ in weights.shifts]
     log_k = math.log(2 * math.sqrt(math.log(2 * max(sizes)))) - log_margin + log_sum(all_parts, power=2 / 3)
 
     # K is 0 when every input is; the limit of K·ln(n/K) is then 0.
-    log_ratio = math.log(n / 3) - jnp.where(log_k == -jnp.inf, 0, log_k)
-    log_capacity = math.log(24 / n) + log_k + jnp.log1p(jnp.maximum(0, log_ratio))
+    log_ratio = math.log(n / 3) - xp.where(log_k == -np.inf, 0, log_k)
+    log_capacity = math.log(24 / n) + log_k + xp.log1p(xp.maximum(0, log_ratio))
     terms = {
         "log_spectral_norm": log_norms,
         "log_distance": log_distances,
@@ -94,14 +95,14 @@ def spectral_margin(
         "log_contribution": log_parts,
     }
     source = f"{SOURCE}, after the proof of Theorem 1.1"
-    return union.bound(log_capacity, jnp.exp(log_margin), terms=terms, source=source)
+    return union.bound(log_capacity, xp.exp(log_margin), terms=terms, source=source)
 
 
 def _log_shift_norms(weights: Weights, p: float) -> jax.Array:
-    return jnp.stack([log_norm(amount, power=p) for amount, _ in weights.shifts])
+    return xp.stack([log_norm(amount, power=p) for amount, _ in weights.shifts])
 
 
-@formula(name="bounds.spectral_margin_original")
+@host_formula("bounds.spectral_margin_original")
 def spectral_margin_original(
     weights: Weights, sample: Sample, *, margin: Margin = None, delta: Delta = 0.05, reference: Reference = None
 ) -> Bound:
@@ -129,23 +130,23 @@ def spectral_margin_original(
     References:
       Bartlett, Foster, Telgarsky, Spectrally-normalized margin bounds for neural networks, 2017, Lemma A.9.
     """
-    chain, depth, union, n = dense_chain(weights.net), len(weights.layers), Union(sample, delta), sample.draws
+    chain, depth, union, n = dense_chain(weights.net), len(outline(weights.net)), Union(sample, delta), sample.draws
     chain.require_no_biases()
     chain.require_zero_at_zero()
-    width, margin = max(chain.widths), jnp.minimum(margin, n)
+    width, margin = max(chain.widths), xp.minimum(margin, n)
     require(width >= 3, "a width of at least 3", f"no layer has more than {width} inputs or outputs")
 
     # What precedes the first layer belongs to the data; every later fixed factor is part of an activation.
-    fixed = gains(weights.net, jnp.zeros(depth, weights.dtype))
+    fixed = gains(weights.net, xp.zeros_like(weights.upper_norms))
     log_inputs, log_slopes = sample.log_input_norm + fixed.before[0], fixed.after[0]
-    measured = jnp.stack([safe_log(weights.upper_norms), weights.minus(reference).log_norms_21])
+    measured = xp.stack([safe_log(weights.upper_norms), weights.minus(reference).log_norms_21])
     log_norms, log_distances = padded = log_add(measured, -math.log(depth))
     log_parts = log_distances + log_norms.sum() - log_norms
     log_capacity = log_slopes + log_add(0.0, log_inputs) + log_sum(log_parts, power=2 / 3) - safe_log(margin)
-    log_capacity += safe_log(144 * math.log(n) * math.log(2 * width) / n)
+    log_capacity += float(safe_log(144 * math.log(n) * math.log(2 * width) / n))
     log_capacity += rounding_allowance(padded, 8 * padded.size)
 
-    log_counts = log_add(math.log(2), jnp.append(measured + math.log(depth), log_inputs))
+    log_counts = log_add(math.log(2), xp.append(measured + math.log(depth), log_inputs))
     union.add(math.log(2 * n) - safe_log(margin) + 2 * log_counts.sum())
     terms = {"log_capacity_term": log_capacity, "log_spectral_norm": measured[0], "log_distance": measured[1]}
     terms["log_contribution"] = log_parts

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds.extend import checked_number, device_allowance, whole_number
+from jaxbounds._base import any_in_jax, checked_number, device_allowance, safe_log, whole_number, xp
 
 _EPSILON = sys.float_info.epsilon
 _STIRLING = [0] + [math.log(math.factorial(m) / m**m * math.exp(m) / math.sqrt(2 * math.pi * m)) for m in range(1, 32)]
@@ -55,16 +55,18 @@ def binomial_upper(errors: int, n: int, delta: float | None = None, *, log_delta
     # Each of the tail's three parts is at most |ln δ| + ln n + 8 in size, and has gone through count + 32 roundings.
     threshold -= 3 * (count + 32) * _EPSILON * (abs(threshold) + math.log(n) + 8) if errors else 0
     with np.errstate(all="ignore"):
-        log_tail = _log_tail(np, np.float64(errors), np.float64(n - errors), count)
+        log_tail = _log_tail(np.float64(errors), np.float64(n - errors), count)
         extra = _first_refuted(lambda extra: log_tail(extra) < threshold, -min(errors, reach), n - errors)
     return min(1.0, (errors + extra + 4 * _EPSILON * (errors + abs(extra))) / n)
 
 
 def log_binomial_gap(errors: jax.Array, n: int, log_delta: jax.Array) -> jax.Array:
-    """ln(binomial_upper − errors/n) on the device in float32, raised by more than rounding can lose."""
+    """ln(binomial_upper − errors/n). On the device it is in float32, raised by more than rounding can lose."""
+    if not any_in_jax([errors, log_delta]):
+        return _log_above(binomial_upper(int(errors), n, log_delta=float(log_delta)), errors / n)
     wrong, right = errors.astype(jnp.float32), jnp.maximum(n - errors, 1).astype(jnp.float32)
     # Above the observed share the terms fall, so that 8 standard deviations of them leave out less than 10⁻¹⁴.
-    log_tail = _log_tail(jnp, wrong, right, min(n, 16 + 4 * math.isqrt(n)))
+    log_tail = _log_tail(wrong, right, min(n, 16 + 4 * math.isqrt(n)))
 
     # Each part of the tail has the device's error; t − ln(1 + t) has it up to ten times.
     inexact = device_allowance(6 * log_delta, 2 * math.log(n) + 8)
@@ -74,7 +76,10 @@ def log_binomial_gap(errors: jax.Array, n: int, log_delta: jax.Array) -> jax.Arr
 
 
 def log_kl_gap(risk: jax.Array, budget: jax.Array) -> jax.Array:
-    """ln(kl_upper(risk, budget) − risk) on the device in float32, for a risk that is a rounded mean."""
+    """ln(kl_upper(risk, budget) − risk), for a risk that is a rounded mean. On the device it is in float32."""
+    if not any_in_jax([risk, budget]):
+        is_usable = 0 <= risk <= 1 and budget >= 0
+        return _log_above(mean_upper(risk, budget) if is_usable else math.nan, risk)
     # The mean has gone through at most 160 additions and a few other operations, and the limit grows with the risk.
     slack = (1e-5 + device_allowance(jnp.float32(0), 1 / 8)) * risk
     wrong = jnp.minimum(risk + slack, 1)
@@ -82,11 +87,15 @@ def log_kl_gap(risk: jax.Array, budget: jax.Array) -> jax.Array:
     budget *= 1 + 1e-5 + device_allowance(jnp.float32(0), 12)
 
     def is_refuted(extra: jax.Array) -> jax.Array:
-        gained = jnp.where(wrong == 0, extra, some * _excess(jnp, extra / some))
-        return gained + right * _excess(jnp, -jnp.minimum(extra / right, 1)) > budget
+        gained = jnp.where(wrong == 0, extra, some * _excess(extra / some))
+        return gained + right * _excess(-jnp.minimum(extra / right, 1)) > budget
 
     gap = jnp.where(wrong == 1, 0, _least_refuted(is_refuted, -30, right)) + slack + 2e-7 * wrong
     return jnp.where(jnp.isnan(budget), jnp.nan, _raised_log(gap))
+
+
+def _log_above(limit: float, risk: Any) -> Any:
+    return safe_log((limit - risk) * (1 + 1e-12))
 
 
 def _least_refuted(is_refuted: Callable[[jax.Array], jax.Array], log_least: float, most: jax.Array) -> jax.Array:
@@ -105,36 +114,36 @@ def _raised_log(x: jax.Array) -> jax.Array:
     return (log := jnp.log(x)) + device_allowance(log, 1)
 
 
-def _log_tail(xp: Any, wrong: Any, right: Any, count: int) -> Callable[[Any], Any]:
+def _log_tail(wrong: Any, right: Any, count: int) -> Callable[[Any], Any]:
     """ln P[X ≤ wrong] from `count` terms below the last, as a function of the mean's excess over `wrong`.
 
-    `xp` is NumPy or JAX. No large terms cancel in P[X = k | q = k/n]·exp(−n·kl)·Σ_j P[X = k − j]/P[X = k].
+    No large terms cancel in P[X = k | q = k/n]·exp(−n·kl)·Σ_j P[X = k − j]/P[X = k].
     """
-    some, n, below = xp.maximum(wrong, 1), wrong + right, xp.arange(count, dtype=wrong.dtype)
-    corrections = _stirling(xp, n) - _stirling(xp, some) - _stirling(xp, right)
+    some, n, below = xp.maximum(wrong, 1), wrong + right, np.arange(count, dtype=wrong.dtype)
+    corrections = _stirling(n) - _stirling(some) - _stirling(right)
     log_peak = xp.where(wrong == 0, 0, corrections - xp.log(2 * math.pi * some * (right / n)) / 2)
     log_count_ratios = xp.log1p(-xp.minimum(below / some, 1)) - xp.log1p((below + 1) / right)
 
     def log_tail(extra: Any) -> Any:
         up, down = extra / some, -xp.minimum(extra / right, 1)
-        divergence = xp.where(wrong == 0, extra, some * _excess(xp, up)) + right * _excess(xp, down)
+        divergence = xp.where(wrong == 0, extra, some * _excess(up)) + right * _excess(down)
         log_ratios = xp.where(below < wrong, log_count_ratios + (xp.log1p(down) - xp.log1p(up)), -math.inf)
         return log_peak - divergence + xp.log1p(xp.exp(xp.cumsum(log_ratios)).sum())
 
     return log_tail
 
 
-def _stirling(xp: Any, m: Any) -> Any:
+def _stirling(m: Any) -> Any:
     """ln(m!) − ln(√(2πm)·(m/e)^m): from a table, or from its series where four terms reach float64's precision."""
-    small = xp.asarray(_STIRLING, m.dtype)[xp.minimum(m, len(_STIRLING) - 1).astype(xp.int32)]
+    small = xp.take(np.array(_STIRLING, m.dtype), xp.minimum(m, len(_STIRLING) - 1).astype(np.int32))
     t = 1 / (m * m)
     return xp.where(m < len(_STIRLING), small, (1 - t * (1 / 30 - t * (1 / 105 - t / 140))) / (12 * m))
 
 
-def _excess(xp: Any, t: Any) -> Any:
+def _excess(t: Any) -> Any:
     """t − ln(1 + t), by its series where the difference would cancel. Each term adds two bits."""
     series = 0.0
-    for power in range(xp.finfo(t.dtype).nmant // 2 + 2, 1, -1):
+    for power in range(np.finfo(t.dtype).nmant // 2 + 2, 1, -1):
         series = 1 / power - t * series
     return xp.where(abs(t) < 0.25, t * t * series, t - xp.log1p(t))
 
@@ -166,6 +175,11 @@ def kl_upper(q_hat: float, c: float) -> float:
         return lost - gained - 8 * _EPSILON * (lost + gained) > c
 
     return _first_refuted(is_refuted, q_hat, 1.0)
+
+
+def mean_upper(mean: Any, budget: Any) -> float:
+    """`kl_upper` of two numbers that were themselves worked out in float64."""
+    return kl_upper(min(1, mean * (1 + 1e-12)), budget * (1 + 1e-12))
 
 
 def _first_refuted(is_refuted: Callable[[float], bool], low: float, high: float) -> float:

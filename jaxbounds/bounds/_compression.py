@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxbounds._codec import decode
-from jaxbounds.bounds._binomial import binomial_upper, kl_upper
+from jaxbounds.bounds._binomial import binomial_upper, mean_upper
 from jaxbounds.bounds._on_the_host import host_bound
 from jaxbounds.extend import (
     Bound,
@@ -112,4 +112,4 @@ def occam_limit(errors: float, n: int, bits: float, delta: float) -> float:
     log_delta = math.log(delta) - bits * math.log(2)
     if isinstance(errors, int):
         return binomial_upper(errors, n, log_delta=log_delta)
-    return kl_upper(min(1, errors / n * (1 + 1e-15)), -log_delta / n * (1 + 1e-15))
+    return mean_upper(errors / n, -log_delta / n)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbounds.bounds._binomial import binomial_upper, kl_upper
+from jaxbounds.bounds._binomial import binomial_upper, mean_upper
 from jaxbounds.bounds._on_the_host import fingerprint_of, host_bound
 from jaxbounds.bounds._pac_bayes import fresh_key, posterior_arrays
 from jaxbounds.extend import Bound, Claim, Net, checked_number, noisy_predictions, predictions, whole_number
@@ -72,7 +72,7 @@ def disagreement(
     theirs, their_status = predictions(other_net, surrogate["mean"] if is_posterior else surrogate, x)
     if isinstance(ours, jax.core.Tracer) or isinstance(theirs, jax.core.Tracer):
         raise ValueError("differences are counted on the host; call this outside jit, vmap and grad")
-    if certificate.fingerprint != fingerprint_of(
+    if np.asarray(certificate.fingerprint) != fingerprint_of(
         other_net, [surrogate[k] for k in ("mean", "scale")] if is_posterior else [surrogate]
     ):
         raise ValueError(
@@ -89,7 +89,9 @@ def disagreement(
     claim = Claim("bounds.disagreement", "after Bazinet et al. 2026", "derived", _ASSUMPTIONS)
     terms = {"delta": float(delta), "certificate": float(certificate.value), "differences": share, "inputs": m}
     risk, total = float(certificate.empirical_risk) + share, math.nextafter(float(certificate.value) + limit, math.inf)
-    return host_bound(net, [params], claim, risk, total, int(status | their_status | certificate.status), terms)
+    return host_bound(
+        net, [params], claim, risk, total, int(status) | int(their_status) | int(certificate.status), terms
+    )
 
 
 def _certified_delta(certificate: Any) -> float:
@@ -111,4 +113,4 @@ def _differences(differs: np.ndarray, mask: Any, log_delta: float) -> tuple[floa
     counted = np.asarray(mask, bool).reshape(len(differs), -1)
     shares = (differs.reshape(counted.shape) & counted).sum(1)[counted.any(1)] / counted.sum(1)[counted.any(1)]
     share = float(shares.mean())
-    return share, kl_upper(min(1, share * (1 + 1e-12)), -log_delta / len(shares)), len(shares)
+    return share, mean_upper(share, -log_delta / len(shares)), len(shares)

@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jaxbounds.bounds._binomial import log_binomial_gap, log_kl_gap
 from jaxbounds.extend import (
@@ -17,13 +16,17 @@ from jaxbounds.extend import (
     bound,
     checked_range,
     flag,
-    formula,
+    host_formula,
     labelled_margins,
     log_add,
     require,
+    stop_gradient,
     whole_number,
+    xp,
 )
 
+# δ has been rounded to float32, perhaps up.
+_ROUNDED_DELTA = 1e-7
 _ABOUT: dict[str, Any] = {
     "mark": "restated",
     "assumptions": [
@@ -33,7 +36,7 @@ _ABOUT: dict[str, Any] = {
 }
 
 
-@formula(name="bounds.holdout")
+@host_formula("bounds.holdout")
 def holdout(
     weights: Weights,
     sample: Sample,
@@ -47,7 +50,7 @@ def holdout(
     test error ≤ binomial_upper(errors, n, δ/candidates), with probability 1 − δ.
 
     Unlike the other bounds it needs examples that training never saw, and it holds for any network. A tie between
-    logits counts as an error. The value is computed on the device, and raised by 0.01% of the gap and a few units in
+    logits counts as an error. Under a transformation the value is raised by 0.01% of the gap and a few units in
     the last place, so that float32 never leaves it low. It is never below the observed error. Its gradient is 0.
 
     A sequence's loss is the share of its counted positions that are wrong, and n counts sequences, never tokens. For
@@ -77,29 +80,27 @@ def holdout(
     fault = "none was given; pass loss_range=(lowest, highest), fixed before the data was seen"
     require(sample.margins is not None or sample.losses is None or loss_range is not None, "the loss's range", fault)
     if isinstance(candidates, jax.core.Tracer):
-        log_candidates = jnp.log(jnp.where(candidates >= 1, candidates, jnp.nan).astype(jnp.float32))
+        log_candidates = xp.log(xp.where(candidates >= 1, candidates, np.nan).astype(delta.dtype))
     else:
-        log_candidates = jnp.float32(math.log(whole_number("candidates", candidates, 1)))
-    log_delta = lax.stop_gradient(jnp.log(jnp.asarray(delta, jnp.float32))) - log_candidates
-    n = sample.draws
-    terms = {"delta": delta, "examples": jnp.int32(n), "log_candidates": log_candidates}
+        log_candidates = math.log(whole_number("candidates", candidates, 1))
+    log_delta, n = stop_gradient(xp.log(delta)) - _ROUNDED_DELTA - log_candidates, sample.draws
+    terms = {"delta": delta, "examples": xp.asarray(n, np.int32), "log_candidates": log_candidates}
     if loss_range is None and labelled_margins(sample).ndim == 1:
-        errors = jnp.sum(~(labelled_margins(sample) > 0), dtype=jnp.int32)
+        errors = xp.sum(~(labelled_margins(sample) > 0), dtype=np.int32)
         terms = {"delta": delta, "errors": errors} | terms
         source = "Langford 2005, the test set bound"
-        return bound(
-            errors.astype(jnp.float32) / n, log_binomial_gap(errors, n, log_delta), terms=terms, source=source, **_ABOUT
-        )
+        risk, log_gap = errors.astype(log_delta.dtype) / n, log_binomial_gap(errors, n, log_delta)
+        return bound(risk, log_gap, terms=terms, source=source, **_ABOUT)
     low, high = (0, 1) if loss_range is None else checked_range(loss_range)
     if loss_range is None:
-        risk, status = sample.error, jnp.int32(0)
+        risk, status = sample.error, 0
     else:
-        unknown, losses = jnp.isnan(sample.loss), jnp.asarray(sample.losses)
-        risk = jnp.where(unknown, jnp.nan, sample.mean((losses - low) / (high - low)))
+        unknown, losses = xp.isnan(sample.loss), xp.asarray(sample.losses)
+        risk = xp.where(unknown, np.nan, sample.mean((losses - low) / (high - low)))
         status = flag(((losses < low) | (losses > high)).any(), Status.BAD_OPTION)
         terms["highest_loss"] = high
-    risk = lax.stop_gradient(risk).astype(jnp.float32)
-    log_gap = log_kl_gap(risk, -log_delta / jnp.float32(n)) + math.log(high - low)
+    risk = stop_gradient(risk).astype(log_delta.dtype)
+    log_gap = log_kl_gap(risk, -log_delta / xp.asarray(n, log_delta.dtype)) + math.log(high - low)
     # For the rounding of moving the losses into [0, 1] and the risk back.
     log_gap = log_add(log_gap, math.log(5e-7 * abs(low))) if low else log_gap
     source = "Hoeffding 1963, Theorem 1"

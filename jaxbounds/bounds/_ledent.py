@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbounds import linalg
 from jaxbounds.extend import (
     Bound,
     Delta,
@@ -18,16 +16,20 @@ from jaxbounds.extend import (
     Sample,
     Union,
     Weights,
-    formula,
+    biased_singular_values,
     gains,
+    host_formula,
     log_add,
     log_cover_sizes,
     log_radii,
     operations,
+    outline,
     require,
     require_gains,
     rounding_allowance,
     safe_log,
+    stop_gradient,
+    xp,
 )
 
 SOURCE = "Ledent, Alves, Lei 2025, arXiv 2510.21945"
@@ -39,7 +41,7 @@ _LEAST_SVD_ERROR = 16
 _FINENESS_ERROR = 256
 
 
-@formula(name="bounds.rank_sparse")
+@host_formula("bounds.rank_sparse")
 def rank_sparse(
     weights: Weights, sample: Sample, *, margin: Margin = None, delta: Delta = 0.05, reference: Reference = None
 ) -> Bound:
@@ -76,7 +78,7 @@ def rank_sparse(
     References:
       Ledent, Alves, Lei, Generalization bounds for rank-sparse neural networks, 2025.
     """
-    net, union, layers, n = weights.net, Union(sample, delta), weights.layers, sample.draws
+    net, union, layers, n = weights.net, Union(sample, delta), outline(weights.net), sample.draws
     require_gains(net)
     for layer in layers:
         _require_one_matrix(layer)
@@ -87,38 +89,38 @@ def rank_sparse(
 
     log_gain_after = gains(net, log_norms).after
     log_radius = log_radii(net, log_norms, log_biases, sample.log_max_input_norm, 1)
-    log_radius = jnp.where(biased, log_add(log_radius, jnp.zeros_like(log_radius), power=2), log_radius)
+    log_radius = xp.where(biased, log_add(log_radius, xp.zeros_like(log_radius), power=2), log_radius)
     # c_i/e_i at ε = 1, raised so that rounding cannot carry a count of steps below a floor or a threshold.
     log_fineness = math.log(2 * len(layers)) + log_radius + log_gain_after - log_margin
-    summed = jnp.hstack([log_norms, log_radius, log_gain_after, log_margin, sample.log_max_input_norm])
+    summed = xp.hstack([log_norms, log_radius, log_gain_after, log_margin, sample.log_max_input_norm])
     log_fineness += rounding_allowance(summed, _FINENESS_ERROR + 1 + len(layers) + len(operations(net)))
 
     sizes = layer_sizes(layers, n).astype(log_norms.dtype)
     full_rank = sizes[:2].min(0).astype(np.int32)
-    log_nexts, log_tails = _log_tails(_spectra(weights.minus(reference)), sizes, full_rank)
+    log_nexts, log_tails = _log_tails(biased_singular_values(weights.minus(reference)), sizes, full_rank, weights.dtype)
     log_top = union.round_up(log_nexts[:, 0])
     union.add(float(np.log(full_rank + 1).sum()))
-    fixed = lax.stop_gradient((log_top, log_nexts, log_tails, log_fineness, union.cost - jnp.log(delta)))
+    fixed = stop_gradient((log_top, log_nexts, log_tails, log_fineness, union.cost - xp.log(delta)))
     log_epsilon, cut = _search(sizes, full_rank, n, *fixed)
 
     # The search only proposes: the bound is computed afresh from the numbers that are rounded and paid for here.
     log_next, log_tail = (
-        union.round_up(jnp.take_along_axis(logs, cut[:, None], 1)[:, 0], where=cut < full_rank)
+        union.round_up(xp.take_along_axis(logs, cut[:, None], 1)[:, 0], where=cut < full_rank)
         for logs in (log_nexts, log_tails)
     )
-    log_fineness -= log_epsilon
+    log_fineness = log_fineness - log_epsilon
     split, whole = log_cover_sizes(sizes, cut.astype(log_top.dtype), log_top, log_next, log_tail, log_fineness)
-    entropy = jnp.minimum(split, whole)
+    entropy = xp.minimum(split, whole)
     log_capacity = math.log(2) + log_add(log_epsilon, (safe_log(entropy.sum()) - math.log(2 * n)) / 2)
     terms = {
-        "epsilon": jnp.exp(log_epsilon),
-        "head_rank": jnp.where(split < whole, cut, full_rank),
+        "epsilon": xp.exp(log_epsilon),
+        "head_rank": xp.where(split < whole, cut, full_rank),
         "entropy": entropy,
         "log_spectral_norm": log_norms,
         "log_input_radius": log_radius,
         "log_gain_after": log_gain_after,
     }
-    return union.bound(log_capacity, jnp.exp(log_margin), terms=terms, source=f"{SOURCE}, after its proof")
+    return union.bound(log_capacity, xp.exp(log_margin), terms=terms, source=f"{SOURCE}, after its proof")
 
 
 def _require_one_matrix(layer: Layer) -> None:
@@ -143,20 +145,13 @@ def layer_sizes(layers: Sequence[Layer], examples: int) -> np.ndarray:
     return np.array([sizes(layer) for layer in layers]).T
 
 
-def _spectra(offset: Weights) -> jax.Array:
-    """The padded singular values of the filter matrices, each with its bias as one more column."""
-    if all(layer.bias is None for layer in offset.layers):
-        return offset.singular_values
-    return offset.each(lambda a, bias: linalg.singular_values(a.T if bias is None else jnp.vstack([a.T, bias])))
-
-
-def _log_tails(values: jax.Array, sizes: np.ndarray, full_rank: np.ndarray) -> tuple[jax.Array, jax.Array]:
+def _log_tails(values: jax.Array, sizes: np.ndarray, full_rank: np.ndarray, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """Upper bounds of ln σ_{r+1} and ln (Σ_{j>r} σ_j²)^{1/2} at each cut r, [layers, cuts]; −inf at full rank."""
     top = values[:, :1]
-    error = np.maximum(sizes[:2].max(0), _LEAST_SVD_ERROR) * jnp.finfo(values.dtype).eps
-    relative = jnp.pad(values / jnp.where(top == 0, 1, top), ((0, 0), (0, 1))) + error[:, None]
-    relative = jnp.where(np.arange(relative.shape[1]) < full_rank[:, None], relative, 0)
-    squares = lax.cumsum(jnp.square(relative), 1, reverse=True)
+    error = np.maximum(sizes[:2].max(0), _LEAST_SVD_ERROR) * float(np.finfo(dtype).eps)
+    relative = xp.pad(values / xp.where(top == 0, 1, top), ((0, 0), (0, 1))) + error[:, None]
+    relative = xp.where(np.arange(relative.shape[1]) < full_rank[:, None], relative, 0)
+    squares = xp.cumsum(xp.square(relative)[:, ::-1], 1)[:, ::-1]
     return safe_log(top) + safe_log(relative), safe_log(top) + safe_log(squares) / 2
 
 
@@ -173,19 +168,16 @@ def _search(
     """ln of the ε with the smallest gap, and each layer's smallest cut that minimises its cover at that ε."""
     cuts = np.arange(log_nexts.shape[1], dtype=np.int32)[None]
     has_tail = cuts < full_rank[:, None]
-    rounded, costs = Union.quote(jnp.stack([log_nexts, log_tails]))
-    log_nexts, log_tails = jnp.where(has_tail[None], rounded, -jnp.inf)
-    costs, columns = jnp.where(has_tail, costs.sum(0), 0), sizes[..., None]
-
-    def at(log_epsilon: jax.Array) -> tuple[jax.Array, jax.Array]:
-        fineness = log_fineness[:, None] - log_epsilon
-        covers = log_cover_sizes(columns, cuts.astype(log_top.dtype), log_top[:, None], log_nexts, log_tails, fineness)
-        entropies = jnp.where(cuts <= full_rank[:, None], jnp.minimum(*covers), jnp.inf)
-        cut = jnp.argmin(entropies, 1).astype(jnp.int32)
-        cost = paid + jnp.take_along_axis(costs, cut[:, None], 1).sum()
-        roots = 2 * jnp.sqrt(entropies.min(1).sum()) + 3 * jnp.sqrt(cost)
-        return 2 * jnp.exp(log_epsilon) + roots / math.sqrt(2 * examples), cut
-
-    log_epsilons = jnp.asarray(_LOG_EPSILONS, log_top.dtype)
-    gaps, best_cuts = jax.vmap(at)(log_epsilons)
-    return log_epsilons[jnp.argmin(gaps)], best_cuts[jnp.argmin(gaps)]
+    rounded, costs = Union.quote(xp.stack([log_nexts, log_tails]))
+    log_nexts, log_tails = xp.where(has_tail[None], rounded, -np.inf)
+    log_epsilons = _LOG_EPSILONS.astype(log_top.dtype)
+    # For each ε, each layer and each cut.
+    fineness = log_fineness[None, :, None] - log_epsilons[:, None, None]
+    spectra = cuts[None].astype(log_top.dtype), log_top[None, :, None], log_nexts[None], log_tails[None]
+    covers = log_cover_sizes(sizes[:, None, :, None], *spectra, fineness)
+    entropies = xp.where((cuts <= full_rank[:, None])[None], xp.minimum(*covers), np.inf)
+    best_cuts = xp.argmin(entropies, 2).astype(np.int32)
+    cost = paid + xp.take_along_axis(xp.where(has_tail, costs.sum(0), 0), best_cuts.T, 1).sum(0)
+    roots = 2 * xp.sqrt(entropies.min(2).sum(1)) + 3 * xp.sqrt(cost)
+    best = xp.argmin(2 * np.exp(log_epsilons) + roots / math.sqrt(2 * examples))
+    return xp.take(log_epsilons, best), best_cuts[best]

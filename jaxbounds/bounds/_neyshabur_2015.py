@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxbounds.extend import (
     Bound,
@@ -16,12 +15,14 @@ from jaxbounds.extend import (
     Weights,
     checked_number,
     dense_chain,
-    formula,
+    host_formula,
     log_add,
     log_norm,
     log_sum,
+    of_matrix,
     rounding_allowance,
     safe_log,
+    xp,
 )
 
 SOURCE = "Neyshabur, Tomioka, Srebro 2015, arXiv 1503.00036"
@@ -40,7 +41,7 @@ def _log_capacity(
     return math.log(2 if classes == 1 else 4 * classes) + log_g + log_width + log_linear, terms
 
 
-@formula(name="bounds.group_norm")
+@host_formula("bounds.group_norm")
 def group_norm(
     weights: Weights, sample: Sample, *, margin: Margin = None, delta: Delta = 0.05, p: float = 2, q: float = 2
 ) -> Bound:
@@ -74,9 +75,9 @@ def group_norm(
     """
     p, q = checked_number("p", p, "[1, inf]"), checked_number("q", q, "[1, inf]")
     chain, union = dense_chain(weights.net, widened=True), Union(sample, delta)
-    log_last = log_norm(chain.matrix(weights, -1), 1, power=p).max()
-    log_norms = jnp.append(chain.log_group_norms(weights, p, q)[:-1], log_last)
-    log_factors = log_norms.at[-1].add(-safe_log(margin))
+    log_last = of_matrix(log_norm, chain, weights, -1, axis=1, power=p).max()
+    log_norms = xp.append(chain.log_group_norms(weights, p, q)[:-1], log_last)
+    log_factors = xp.append(log_norms[:-1], log_last - safe_log(margin))
     if chain.is_relu:
         # Homogeneous activations let scale move between layers, so that only the product has to be paid for.
         log_factors = log_factors.sum() + rounding_allowance(log_norms, 8 * log_norms.size)
@@ -92,7 +93,7 @@ def group_norm(
     )
 
 
-@formula(name="bounds.path_norm")
+@host_formula("bounds.path_norm")
 def path_norm(weights: Weights, sample: Sample, *, margin: Margin = None, delta: Delta = 0.05) -> Bound:
     """Bounds the test error by the path norm, after Neyshabur 2015.
 
@@ -119,9 +120,14 @@ def path_norm(weights: Weights, sample: Sample, *, margin: Margin = None, delta:
     return union.bound(log_capacity, margin, terms=terms, source=f"{SOURCE}, after Corollary 7")
 
 
+def _log_unit_norms(chain: DenseChain, weights: Weights) -> jax.Array:
+    """ln ‖u_j‖₂ and, below it, ln ‖v_j‖₂."""
+    return xp.stack([of_matrix(log_norm, chain, weights, index, axis=1 - index) for index in (0, 1)])
+
+
 def log_convex_norm(chain: DenseChain, weights: Weights) -> jax.Array:
     """ln Σ_j ‖u_j‖₂·‖v_j‖₂ over the hidden units. The output's bias belongs to a constant unit."""
-    return log_sum(log_norm(chain.matrix(weights, 0), 1) + log_norm(chain.matrix(weights, 1), 0))
+    return log_sum(_log_unit_norms(chain, weights).sum(0))
 
 
 def log_convex_price(chain: DenseChain, sample: Sample, refined: bool = False) -> jax.Array:
@@ -135,7 +141,7 @@ def log_convex_price(chain: DenseChain, sample: Sample, refined: bool = False) -
     return math.log(factor) + log_add(frobenius, spectral + math.log(weight)) - sample.log_draws
 
 
-@formula(name="bounds.convex_net")
+@host_formula("bounds.convex_net")
 def convex_net(
     weights: Weights, sample: Sample, *, margin: Margin = None, delta: Delta = 0.05, refined: bool = False
 ) -> Bound:
@@ -170,9 +176,7 @@ def convex_net(
     chain.require_relu()
     log_size, log_price = log_convex_norm(chain, weights), log_convex_price(chain, sample, refined)
     # A unit's two norms may be far larger than their product.
-    parts = jnp.stack(
-        [jnp.abs(jnp.nan_to_num(log_norm(chain.matrix(weights, i), 1 - i), neginf=0)).max() for i in (0, 1)]
-    )
-    log_g = union.round_up(log_size - safe_log(margin) + rounding_allowance(jnp.append(parts, safe_log(margin)), 16))
+    parts = abs(xp.nan_to_num(_log_unit_norms(chain, weights), neginf=0)).max(1)
+    log_g = union.round_up(log_size - safe_log(margin) + rounding_allowance(xp.append(parts, safe_log(margin)), 16))
     terms = {"log_convex_norm": log_size, "log_norm_over_margin": log_g, "log_price": log_price}
     return union.bound(log_g + log_price, margin, refined=refined, terms=terms, source=f"{SOURCE}, after Theorem 10")

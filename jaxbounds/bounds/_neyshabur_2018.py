@@ -15,10 +15,12 @@ from jaxbounds.extend import (
     Weights,
     checked_number,
     dense_chain,
-    formula,
+    host_formula,
     log_add,
     log_norm,
     log_sum,
+    of_matrix,
+    outline,
     require,
     safe_log,
 )
@@ -34,7 +36,7 @@ def _log_boxes(units: int, mu: float) -> float:
     return float(np.log1p(steps / np.arange(1, units)).sum())
 
 
-@formula(name="bounds.unit_wise")
+@host_formula("bounds.unit_wise")
 def unit_wise(
     weights: Weights,
     sample: Sample,
@@ -76,7 +78,7 @@ def unit_wise(
     chain, union = dense_chain(weights.net, widened=True), Union(sample, delta)
     chain.require_two_layers()
     chain.require_relu()
-    (_, units, classes), n, first = chain.widths, sample.draws, weights.layers[0]
+    (_, units, classes), n, first = chain.widths, sample.draws, outline(weights.net)[0]
     if wide:
         require(units >= 8, "at least 8 hidden units for wide=True", f"layer '{first.name}' has {first.units}")
         p, mu = math.log(units), units - 1.0
@@ -85,8 +87,8 @@ def unit_wise(
     log_inputs = sample.log_input_norm + math.log(chain.input_scale)
     if chain.widened:
         log_inputs, log_hidden = (log_add(log, math.log(n) / 2, power=2) for log in (log_inputs, log_hidden))
-    log_impacts = log_norm(chain.matrix(weights, 1), 0)
-    log_capacities = log_norm(chain.matrix(weights.minus(reference), 0, carry=0), 1)
+    log_impacts = of_matrix(log_norm, chain, weights, 1, axis=0)
+    log_capacities = of_matrix(log_norm, chain, weights.minus(reference), 0, carry=0, axis=1)
     log_a = union.round_up(log_sum(log_impacts, power=p) - safe_log(margin))
     log_b = union.round_up(log_sum(log_capacities, power=p))
     union.add(2 * _log_boxes(units, mu))

@@ -1,28 +1,20 @@
 """The result of a bound that is worked out in float64 on the host."""
 
-import collections
+import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds.extend import Bound, Claim, Net, Weights, formula
+from jaxbounds.extend import Bound, Claim, Net, as_arrays, bound, safe_log
+from jaxbounds.network import bind
 
 
-@formula(mask_arrays=False)
-def _fingerprint(weights: Weights) -> Any:
-    return weights.fingerprint
-
-
-def fingerprint_of(net: Net, trees: Sequence[Any]) -> jax.Array:
+def fingerprint_of(net: Net, trees: Sequence[Any]) -> Any:
     """Of one parameter tree, or of a posterior's mean and scale."""
-    return jnp.uint32(
-        functools.reduce(lambda a, b: (31 * a + b) % 2**32, (int(_fingerprint(net, tree)) for tree in trees))
-    )
+    hashes = (int(bind(net, tree).fingerprint) for tree in trees)  # type: ignore[arg-type]
+    return np.uint32(functools.reduce(lambda a, b: (31 * a + b) % 2**32, hashes))
 
 
 def host_bound(
@@ -36,24 +28,12 @@ def host_bound(
     highest: float = 1,
 ) -> Bound:
     """A bound on the net with these `trees`. `limit` is rounded up to float32. With a status, the numbers are NaN."""
-    risk, limit = (math.nan, math.nan) if status else (risk, limit)
-    numbers = {name: np.int32(each) if isinstance(each, int) else np.float32(each) for name, each in terms.items()}
-    value = _float32_above(limit)
-    return Bound(
-        value=value,
-        log_value=_float32_above(-math.inf if limit <= 0 else math.log(limit)),
-        status=jnp.int32(status),
-        terms=collections.OrderedDict((name, jnp.asarray(term)) for name, term in numbers.items()),
-        claim=claim,
-        layer_names=net.layer_names,
-        empirical_risk=jnp.float32(risk),
-        log_gap=jnp.float32(-math.inf if limit <= risk else math.log(limit - risk)),
-        margin=jnp.float32(0),
-        vacuous=jnp.asarray(not float(value) < highest),
-        fingerprint=fingerprint_of(net, trees),
-    )
-
-
-def _float32_above(number: float) -> jax.Array:
-    rounded = np.float32(number)
-    return jnp.asarray(rounded if float(rounded) >= number else np.nextafter(rounded, np.float32(np.inf)))
+    with np.errstate(all="ignore"):
+        found = bound(risk, safe_log(max(limit - risk, 0)), largest=highest, terms=terms)
+    exact = {
+        "value": np.float64(limit),
+        "log_value": safe_log(max(limit, 0)),
+        "fingerprint": fingerprint_of(net, trees),
+    }
+    found = dataclasses.replace(found, claim=claim, layer_names=net.layer_names, **exact)
+    return as_arrays(found._flagged(status), np.float32)

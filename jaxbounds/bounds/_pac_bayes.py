@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds.bounds._binomial import kl_upper
+from jaxbounds.bounds._binomial import mean_upper
 from jaxbounds.bounds._compression import checked_choices
 from jaxbounds.bounds._on_the_host import host_bound
 from jaxbounds.extend import (
@@ -24,6 +24,7 @@ from jaxbounds.extend import (
     class_labels,
     count_errors,
     formula,
+    host_formula,
     noisy_predictions,
     whole_number,
 )
@@ -116,8 +117,8 @@ def pac_bayes(
     found = noisy_predictions(net, posterior["mean"], posterior["scale"], x, rows, for_weights).reshape(rows.size, -1)
     wanted = labels[rows].reshape(found.shape)
     risk = float(np.mean(((found != wanted) & (wanted != _IGNORED)).sum(1) / (wanted != _IGNORED).sum(1)))
-    training = kl_upper(min(1, risk * (1 + 1e-12)), math.log(2 * attempts / delta) / draws)
-    limit = kl_upper(training, (kl + choices + math.log(4 * math.sqrt(n) / delta)) / n * (1 + 1e-12))
+    training = mean_upper(risk, math.log(2 * attempts / delta) / draws)
+    limit = mean_upper(training, (kl + choices + math.log(4 * math.sqrt(n) / delta)) / n)
     terms = {"delta": float(delta), "kl": kl, "choices": choices, "training_error_limit": training}
     return host_bound(net, trees, _CLAIM, risk, limit, 0, terms | {"draws": draws, "examples": n})
 
@@ -127,7 +128,7 @@ def _read(weights: Weights) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(weights.params) if isinstance(leaf, jax.Array)]
 
 
-@formula
+@host_formula()
 def _require_own_variables(weights: Weights, *, reference: Reference, delta: Delta) -> None:
     """With these two arguments, `formula` refuses a reference that is a view of the trained NNX module."""
 

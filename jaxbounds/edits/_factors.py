@@ -43,7 +43,7 @@ def splits(
 def _offsets(net: Net, leaves: Leaves, reference: Any, indices: tuple[int, ...]) -> dict[int, jax.Array]:
     """The matrices A − M of these layers, [fan_in, outputs]."""
     difference = bind(net, leaves).minus(reference)
-    return {index: difference.kernel(index).reshape(-1, difference.layers[index].outputs) for index in indices}
+    return {index: difference.kernels[index].reshape(-1, difference.layers[index].outputs) for index in indices}
 
 
 @filtered_jit
@@ -84,15 +84,14 @@ def _output_moments(net: Net, leaves: Leaves, matrices: dict[int, jax.Array], in
     graph, weights = net._graph, bind(net, leaves)
 
     def outputs(example: Examples) -> dict[int, jax.Array]:
-        values = graph.run(weights.values, example)
+        activations = graph.activations(weights.values, example)
 
         # A cut mixes the filters of all groups, so each filter is tried on every group's patches.
-        def of(layer: GraphLayer, matrix: jax.Array) -> jax.Array:
+        def of(layer: GraphLayer, read: jax.Array, matrix: jax.Array) -> jax.Array:
             kernel = matrix.reshape(*layer.kernel.shape[:-1], -1)
-            read = values[graph.source(layer)].astype(kernel.dtype)
-            return layer.operator.on_every_patch(kernel, read).reshape(-1, kernel.shape[-1])
+            return layer.operator.on_every_patch(kernel, read.astype(kernel.dtype)).reshape(-1, kernel.shape[-1])
 
-        return {index: of(graph.layers[index], matrix) for index, matrix in matrices.items()}
+        return {index: of(graph.layers[index], activations[index][0], matrix) for index, matrix in matrices.items()}
 
     def visit(chunk: Examples, counted: jax.Array) -> Folded:
         def moments(y: jax.Array) -> jax.Array:

@@ -141,5 +141,7 @@ def with_heads(net: Net, leaves: Leaves, reference: Any, heads: dict[int, jax.Ar
     difference = weights.minus(reference)
     kernels = {index: head.reshape(weights.layers[index].kernel.shape) for index, head in heads.items()}
     if reference is not None:
-        kernels = {index: (weights.kernel(index) - difference.kernel(index)) + head for index, head in kernels.items()}
+        kernels = {
+            index: (weights.kernels[index] - difference.kernels[index]) + head for index, head in kernels.items()
+        }
     return written(net, leaves, kernels)

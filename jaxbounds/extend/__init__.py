@@ -1,4 +1,4 @@
-"""The kit with which you write a measure, a rate or a bound of your own. All of the package's are written with it."""
+"""The kit with which you write a measure, a rate or a bound of your own. The package's own use it too."""
 
 from jaxbounds._base import (
     Bound,
@@ -14,10 +14,12 @@ from jaxbounds._base import (
     log_sum,
     rounding_allowance,
     safe_log,
+    stop_gradient,
     whole_number,
+    xp,
 )
-from jaxbounds.extend._chain import DenseChain, dense_chain
-from jaxbounds.extend._formula import Delta, Margin, Positive, Reference, formula
+from jaxbounds.extend._chain import DenseChain, dense_chain, of_matrix
+from jaxbounds.extend._formula import Delta, Margin, Positive, Reference, formula, host_formula
 from jaxbounds.extend._hypotheses import (
     is_dense_chain,
     operations,
@@ -28,9 +30,17 @@ from jaxbounds.extend._hypotheses import (
     weight_count,
 )
 from jaxbounds.extend._layers import activations, layers
-from jaxbounds.extend._results import bound, measure
+from jaxbounds.extend._results import as_arrays, bound, measure
+from jaxbounds.extend._staged import Staged
 from jaxbounds.extend._union import Union
-from jaxbounds.extend._weights import Layer, Weights
+from jaxbounds.extend._weights import (
+    Layer,
+    Weights,
+    biased_singular_values,
+    end_to_end_singular_values,
+    filter_norms,
+    outline,
+)
 from jaxbounds.linalg import log_cover_sizes, without_noise
 from jaxbounds.margins import (
     Sample,
@@ -38,13 +48,14 @@ from jaxbounds.margins import (
     choose_margin,
     class_labels,
     count_errors,
+    counted_mean,
     default_margin,
     labelled_margins,
     measured_gains,
     noisy_predictions,
     predictions,
 )
-from jaxbounds.network import Net, gains, log_radii
+from jaxbounds.network import Net, gains, log_radii, matrix_norm
 
 __all__ = [
     "Bound",

@@ -1,27 +1,80 @@
 """The view of a net that most theorems take: matrices and activations applied to a vector, one after another."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import Status, flag, log_add, log_sum, safe_log
+from jaxbounds._base import Status, flag, log_add, log_sum, safe_log, to_host, xp
 from jaxbounds.extend._hypotheses import require, require_chain
-from jaxbounds.extend._weights import Weights, log_group_norm
-from jaxbounds.linalg import spectral_norm_upper
-from jaxbounds.margins import POWERS, Sample
-from jaxbounds.network import Activation, GraphLayer, Net, Reshape, Scale, Stack, Transpose
+from jaxbounds.extend._statistics import log_group_norm
+from jaxbounds.extend._weights import Weights
+from jaxbounds.margins import COLUMNS, GRAM, OF_POWERS, POWERS, REFERENCE_HIDDEN, Sample
+from jaxbounds.network import (
+    Activation,
+    GraphLayer,
+    Kernels,
+    Net,
+    Reshape,
+    Scale,
+    Transpose,
+    figures,
+    known_call,
+    matrix_norm,
+)
 
 
-def _scaled(arrays: jax.Array, factors: np.ndarray) -> jax.Array:
-    """Each array times its positive factor. An entry that underflows is raised, so that no norm comes out low."""
-    if (factors == 1).all():
-        return arrays
-    tiny = float(jnp.finfo(arrays.dtype).tiny)
-    product = arrays * jnp.asarray(np.maximum(factors, tiny), arrays.dtype).reshape(-1, *[1] * (arrays.ndim - 1))
-    return jnp.where((arrays != 0) & (jnp.abs(product) < tiny), tiny, product)
+def _scaled(array: jax.Array, factor: float) -> jax.Array:
+    """The array times a positive factor. An entry that underflows is raised, so that no norm comes out low."""
+    if factor == 1:
+        return array
+    tiny = float(np.finfo(array.dtype).tiny)
+    product = array * max(factor, tiny)
+    return xp.where((array != 0) & (abs(product) < tiny), tiny, product)
+
+
+def _matrix(kernel: jax.Array, bias: Any, before: float, after: float, widened: bool, carry: float | None) -> jax.Array:
+    """A layer's matrix, with a row for each unit. `carry` is the weight of a last unit that passes the constant on."""
+    matrix = _scaled(kernel, before * after)
+    if not widened:
+        return matrix.T
+    matrix = xp.vstack([matrix, xp.zeros_like(matrix[0]) if bias is None else _scaled(bias, after)])
+    constant = np.append(np.zeros(len(kernel)), carry or 0).astype(kernel.dtype)
+    return (matrix if carry is None else xp.column_stack([matrix, constant])).T
+
+
+def _log_group_norm(p: float, q: float, *layer: Any) -> jax.Array:
+    return log_group_norm(None, _matrix(*layer).T, None, p, q)
+
+
+def _log_group_norms(weights: Kernels, chain: "DenseChain", p: float, q: float) -> jax.Array:
+    return figures(_log_group_norm, [(p, q, *chain._layer(weights, i), 1.0) for i in range(len(weights.layers))])
+
+
+def _figure(function: Callable[..., Any], options: frozenset[Any], *layer: Any) -> jax.Array:
+    return function(_matrix(*layer), **dict(options))
+
+
+def _of_matrix(weights: Kernels, chain: "DenseChain", index: int, carry: float, *how: Any) -> jax.Array:
+    found = known_call(_figure, (*how, *chain._layer(weights, index), chain._carry(index, carry)))
+    return found if weights.is_traced else to_host(np.asarray(found))
+
+
+def of_matrix(
+    function: Callable[..., Any],
+    chain: "DenseChain",
+    weights: Weights,
+    index: int,
+    *,
+    carry: float = 1.0,
+    **options: Any,
+) -> jax.Array:
+    """The statistic `function(chain.matrix(weights, index, carry=carry), **options)`."""
+    return weights._kernels.find(_of_matrix, chain, index, carry, function, frozenset(options.items()))
 
 
 def _is_relu_like(activation: Activation) -> bool:
@@ -33,7 +86,7 @@ def _interpolate(by_power: jax.Array, reciprocal: float) -> jax.Array:
     """ln (Σ_x ‖x‖_q²)^{1/2} at this 1/q. It is convex in 1/q, so a chord between kept values is never below it."""
     grid = 1 / np.array(POWERS[::-1])
     shares = [float(np.interp(reciprocal, grid, corner)) for corner in np.eye(len(grid))][::-1]
-    return jnp.stack([share * by_power[index] for index, share in enumerate(shares) if share]).sum()
+    return xp.stack([share * by_power[index] for index, share in enumerate(shares) if share]).sum()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,25 +156,19 @@ class DenseChain:
 
         If the chain is widened, `carry` is the weight that passes the constant on: 0 in a difference of two nets.
         """
-        kernel, bias = weights._kernels.kernel(index), weights._kernels.bias(index)
-        stack = Stack((index,), self._layers[index], kernel[None], None if bias is None else bias[None])
-        return self._matrices(stack, None if self._layers[index] is self._layers[-1] else carry)[0].T
+        return _matrix(*self._layer(weights._kernels, index), self._carry(index, carry))
 
     def log_group_norms(self, weights: Weights, p: float, q: float) -> jax.Array:
         """`Weights.log_group_norms` of each layer's `matrix`. If widened, the last one too passes the constant on."""
         if set(self._before + self._after) == {1} and not self.widened:
             return weights.log_group_norms(p, q)
-        norms = jax.vmap(lambda matrix: log_group_norm(matrix, p, q))
-        return weights._kernels.by_stack(lambda stack: norms(self._matrices(stack, 1.0)))
+        return weights._kernels.find(_log_group_norms, self, p, q)
 
-    def _matrices(self, stack: Stack, carry: float | None) -> jax.Array:
-        before, after = np.take(self._before, stack.members), np.take(self._after, stack.members)
-        matrices = _scaled(stack.kernels, before * after)
-        if not self.widened:
-            return matrices
-        rows = jnp.zeros_like(matrices[:, 0]) if stack.biases is None else _scaled(stack.biases, after)
-        matrices = jnp.concatenate([matrices, rows[:, None]], 1)
-        return matrices if carry is None else jnp.pad(matrices, ((0, 0), (0, 0), (0, 1))).at[:, -1, -1].set(carry)
+    def _layer(self, weights: Kernels, index: int) -> tuple[jax.Array, Any, float, float, bool]:
+        return weights.kernels[index], weights.biases[index], self._before[index], self._after[index], self.widened
+
+    def _carry(self, index: int, carry: float) -> float | None:
+        return None if self._layers[index] is self._layers[-1] else carry
 
     def log_width_factor(self, p: float, q: float) -> float:
         """ln Ω, the factor that peeling off the hidden layers puts on a Rademacher complexity at given ‖·‖_{p,q}.
@@ -138,55 +185,64 @@ class DenseChain:
 
     def log_linear_complexity(self, sample: Sample, p: float) -> jax.Array:
         """ln R_lin, which is at least the Rademacher complexity of the unit ℓ_p ball on what the first layer reads."""
-        inputs, log_scale, log_n = sample._inputs, math.log(self.input_scale), sample.log_draws
-        if 1 < p <= 2:
-            log_total = _interpolate(inputs.by_power, 1 - 1 / p) + log_scale
+        log_scale, log_n = math.log(self.input_scale), sample.log_draws
+        if p == 2:
+            return self._log_frobenius_norm(sample) - log_n
+        if 1 < p < 2:
+            plain, with_one = (_interpolate(by_power, 1 - 1 / p) for by_power in sample._totals[OF_POWERS.name])
+            log_total = plain + log_scale
             if self.widened:
                 # ‖(c·x, 1)‖_q was kept for c = 1 only. It is at most max(c, 1)·‖(x, 1)‖_q, and (c²‖x‖_q² + 1)^{1/2}.
-                kept = _interpolate(inputs.by_power_with_one, 1 - 1 / p) + max(0, log_scale)
-                log_total = jnp.minimum(kept, log_add(log_total, log_n / 2, power=2))
+                log_total = xp.minimum(with_one + max(0, log_scale), log_add(log_total, log_n / 2, power=2))
             return log_total - math.log(p - 1) / 2 - log_n
-        columns = jnp.pad(inputs.columns + log_scale, (0, int(self.widened)), constant_values=log_n / 2)
+        columns = xp.pad(sample._totals[COLUMNS.name] + log_scale, (0, int(self.widened)), constant_values=log_n / 2)
         if p == 1:
             return math.log(2 * math.log(2 * columns.size)) / 2 + columns.max() - log_n
         return log_sum(columns, power=1 / (1 - 1 / p)) - log_n
+
+    def _log_frobenius_norm(self, sample: Sample) -> jax.Array:
+        log_inputs = sample.log_input_norm + math.log(self.input_scale)
+        return log_add(log_inputs, sample.log_draws / 2, power=2) if self.widened else log_inputs
 
     def log_data_norms(self, sample: Sample) -> tuple[jax.Array, jax.Array]:
         """ln of the Frobenius norm of all that the first layer reads, and of an upper bound of its spectral norm.
 
         `observe` keeps what the second needs for two dense layers on up to 2,048 inputs. Otherwise it is the first.
         """
-        frobenius, gram = sample.log_input_norm + math.log(self.input_scale), sample._gram
-        frobenius = log_add(frobenius, sample.log_draws / 2, power=2) if self.widened else frobenius
+        frobenius, gram = self._log_frobenius_norm(sample), sample._totals.get(GRAM.name)
         if gram is None:
             return frobenius, frobenius
-        scales = jnp.full(len(gram), self.input_scale, gram.dtype).at[-1].set(float(self.widened))
-        largest = spectral_norm_upper(gram * scales[None] * scales[:, None], proved=self._proved_norms)
+        scales = np.append(np.full(len(gram) - 1, self.input_scale), self.widened).astype(gram.dtype)
+        scaled = (gram * scales[None] * scales[:, None]).astype(sample._dtype)
+        largest = matrix_norm(scaled, upper=True, proved=self._proved_norms)
         # In any order of summation an entry errs by at most n·eps·|X|ᵀ|X|, whose norm is at most ‖X‖_F².
-        info = jnp.finfo(gram.dtype)
+        info = np.finfo(sample._dtype)
         rounding = 2 * frobenius + math.log((sample.size + 8) * float(info.eps))
         underflow = math.log(2 * sample.size * len(gram) * float(info.tiny)) + 2 * max(0, math.log(self.input_scale))
         spectral = log_add(safe_log(largest), rounding, underflow) / 2
-        return frobenius, jnp.where(spectral < frobenius, spectral, frobenius)
+        return frobenius, xp.where(spectral < frobenius, spectral, frobenius)
 
-    @property
+    @functools.cached_property
     def kink(self) -> float:
         """The largest |σ(1) + σ(−1)|/2 of its activations, which is ½ for ReLU."""
         with jax.ensure_compile_time_eval():
-            sums = [each.function(jnp.array([1.0, -1.0])).sum() for found in self._activations for each in found]
-        return max((abs(float(total)) / 2 for total in sums), default=0.0)
+            pairs = [each.function(np.float32([1, -1])) for found in self._activations for each in found]
+        return max((abs(float(np.asarray(pair).sum())) / 2 for pair in pairs), default=0.0)
 
     def log_reference_activations(self, sample: Sample, reference: Weights | None) -> tuple[jax.Array, jax.Array]:
         """For two layers: ln of the hidden activations' norm at the reference, and a flag if `observe` had another."""
         self.require_two_layers()
-        observed = sample._layers.reference_hidden
+        nothing = xp.full_like(sample.log_activation_norms, -np.inf)
         if reference is None:
-            return jnp.full_like(observed, -jnp.inf), jnp.int32(Status.OK)
-        status = flag(sample._reference_fingerprint != reference._kernels.fingerprint, Status.WRONG_SAMPLE)
+            return nothing[1], np.int32(Status.OK)  # type: ignore[return-value]
+        status = flag(sample._reference_fingerprint != reference.fingerprint, Status.WRONG_SAMPLE)
+        # A sample that lacks these was observed with no reference, and is flagged.
+        observed = sample._totals.get(REFERENCE_HIDDEN.name, nothing)[1]
         # The sample saw the activations times the fixed factor that the chain counts as part of the second matrix.
         return observed - math.log(self._before[1]), status
 
 
+@functools.lru_cache(maxsize=16)
 def dense_chain(net: Net, *, widened: bool = False) -> DenseChain:
     """Gives the net as a `DenseChain`, or refuses it.
 

@@ -1,4 +1,4 @@
-"""The door to every function of a net and its parameters: checks first, then one compiled program."""
+"""The door to every function of a net and its parameters: checks, then statistics, then the formula."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxbounds._base import (
     SHARED_VARIABLES,
@@ -22,10 +22,16 @@ from jaxbounds._base import (
     as_float,
     filtered_jit,
     flag,
+    is_traced,
+    precise,
     shares_variables,
+    to_host,
     traced_number,
+    xp,
 )
 from jaxbounds.extend._hypotheses import UnmetHypothesisError
+from jaxbounds.extend._results import as_arrays
+from jaxbounds.extend._staged import Staged
 from jaxbounds.extend._weights import Weights
 from jaxbounds.margins import Sample, choose_margin, sample_status
 from jaxbounds.network import Net, bind, check_net, match_reference
@@ -87,6 +93,17 @@ def formula(function: Any = None, /, *, name: str | None = None, mask_arrays: bo
     """
     if function is None:
         return functools.partial(formula, name=name, mask_arrays=mask_arrays)
+    return _door(function, name, mask_arrays, on_host=False)
+
+
+def host_formula(
+    name: str | None = None, *, mask_arrays: bool = True
+) -> Callable[[Body[Arguments, Output]], Formula[Arguments, Output]]:
+    """`formula` for a function that is written with `xp`. Known values run in NumPy's float64, and compile nothing."""
+    return functools.partial(_door, name=name, mask_arrays=mask_arrays, on_host=True)
+
+
+def _door(function: Any, name: str | None, mask_arrays: bool, *, on_host: bool) -> Any:
     title, own = name or function.__name__, inspect.signature(function, eval_str=True)
     options = list(own.parameters.values())[1:]
     if not own.parameters or any(option.name in ("net", "params") for option in options):
@@ -96,10 +113,12 @@ def formula(function: Any = None, /, *, name: str | None = None, mask_arrays: bo
     shown = [option.replace(annotation=option.empty) if option.name in roles else option for option in options]
     signature = own.replace(parameters=[*first, *shown])
 
-    def run(net: Net, params: Any, arguments: dict[str, Any]) -> Any:
-        weights = params if isinstance(params, Weights) else Weights(bind(net, params))
+    inner = own.replace(parameters=options)
+
+    @np.errstate(all="ignore")
+    def run(weights: Weights, arguments: dict[str, Any]) -> Any:
         arguments, status = _prepared(weights, arguments, roles)
-        given = inspect.BoundArguments(own.replace(parameters=options), collections.OrderedDict(arguments))
+        given = inspect.BoundArguments(inner, collections.OrderedDict(arguments))
         try:
             result = function(weights, *given.args, **given.kwargs)
         except UnmetHypothesisError as error:
@@ -107,8 +126,11 @@ def formula(function: Any = None, /, *, name: str | None = None, mask_arrays: bo
             raise
         return _finished(result, title, weights, status, mask_arrays)
 
-    run.__name__ = function.__name__
-    compiled = filtered_jit(run)
+    def of_leaves(net: Net, leaves: Any, arguments: dict[str, Any]) -> Any:
+        return run(Weights(bind(net, leaves)), arguments)
+
+    of_leaves.__name__ = function.__name__
+    traced, staged = filtered_jit(of_leaves), Staged(run)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -119,11 +141,16 @@ def formula(function: Any = None, /, *, name: str | None = None, mask_arrays: bo
         check_net(net)
         arguments |= _checked(net, params, arguments, roles)
         if isinstance(params, Weights):
-            return run(net, params, arguments)
-        return compiled(net, net._graph.layout.match(params), arguments)
+            return run(params, arguments if params._kernels.is_traced else to_host(arguments))
+        leaves = net._graph.layout.match(params)
+        if is_traced((leaves, arguments)):
+            return traced(net, leaves, arguments)
+        weights = Weights(bind(net, leaves))
+        arguments |= {name: weights._bind(arguments[name]) for name, role in roles.items() if role is _Role.REFERENCE}
+        return as_arrays(run(weights, to_host(arguments)), weights.dtype) if on_host else staged(weights, arguments)
 
-    # The function itself, not True: a wrapper made with functools.wraps copies this attribute.
-    vars(call).update(__signature__=signature, accepts_weights=call)
+    # The function itself, not True: a wrapper made with functools.wraps copies these attributes.
+    vars(call).update(__signature__=signature, accepts_weights=call, runs_on_host=on_host and call)
     return call
 
 
@@ -160,19 +187,20 @@ def _prepared(weights: Weights, arguments: Mapping[str, Any], roles: Mapping[str
     prepared, status = dict(arguments), weights._kernels.status
     samples = [value for value in arguments.values() if isinstance(value, Sample)]
     for sample in samples:
-        status |= sample_status(sample, weights._kernels)
+        status = status | sample_status(sample, weights._kernels)
     for name, role in roles.items():
         value = arguments[name]
         if role is _Role.REFERENCE:
             prepared[name] = weights._bind(value)
-            status |= weights.minus(prepared[name])._kernels.status
+            status = status | weights.minus(prepared[name])._kernels.status
         elif role is _Role.MARGIN and value is None:
             if not samples:
                 raise ValueError(f"there is no sample to take a default margin from; pass {name}=")
             prepared[name], margin_status = choose_margin(samples[0], None)
-            status |= margin_status
+            status = status | margin_status
         elif role is not Sample and value is not None:
-            status |= flag(~((value > 0) & (value < (1 if role is _Role.DELTA else jnp.inf))), Status.BAD_OPTION)
+            prepared[name] = as_float(value) if weights._kernels.is_traced else value
+            status = status | flag(~((value > 0) & (value < (1 if role is _Role.DELTA else np.inf))), Status.BAD_OPTION)
     return prepared, status
 
 
@@ -190,6 +218,6 @@ def _finished(result: Any, name: str, weights: Weights, status: jax.Array, mask_
                 claim = dataclasses.replace(claim, assumptions=tuple(dict.fromkeys([*claim.assumptions, note])))
             part = dataclasses.replace(part, fingerprint=weights.fingerprint) if isinstance(part, Bound) else part
             return dataclasses.replace(part, claim=claim, layer_names=net.layer_names)._flagged(status)
-        return jnp.where(status == 0, as_float(part), jnp.nan) if mask_arrays else part
+        return xp.where(status == 0, precise(part), np.nan) if mask_arrays else part
 
     return jax.tree.map(finish, result, is_leaf=lambda part: isinstance(part, Measure | Bound))

@@ -1,5 +1,6 @@
 """What a theorem may ask of a network's structure."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ def is_dense_chain(net: Net) -> bool:
     """Whether the net is what most papers study: matrices and activations applied to a vector, one after another."""
     graph = net._graph
     plain = all(isinstance(node.operation, Affine | Activation | Reshape) for node in graph.nodes[1:])
-    return plain and all(layer.operator.kind == "dense" and layer.positions == 1 for layer in graph.layers)
+    return plain and graph.is_dense
 
 
 class Between(NamedTuple):
@@ -69,6 +70,11 @@ def operations(net: Net) -> list[Between]:
       and `unavoidable` that every path from the input to the logits passes through it. `elementwise` marks an
       activation, and `depth` counts the operations that are not linear on the longest path up to and with it.
     """
+    return list(_operations(net))
+
+
+@functools.lru_cache(maxsize=8)
+def _operations(net: Net) -> list[Between]:
     graph, found, oldest = net._graph, [], len(net._graph.nodes)
     depths = [0]
     for node in graph.nodes[1:]:
@@ -85,6 +91,7 @@ def operations(net: Net) -> list[Between]:
     return found[::-1]
 
 
+@functools.lru_cache(maxsize=8)
 def weight_count(net: Net) -> int:
     """Counts the weights that the net applies. Biases are left out, and a tied matrix counts once."""
     graph = net._graph

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxbounds._base import Params
-from jaxbounds.extend._formula import formula
+from jaxbounds._base import Params, filtered_jit
+from jaxbounds.extend._formula import host_formula
 from jaxbounds.extend._weights import Layer, Weights
 from jaxbounds.margins import checked_examples
-from jaxbounds.network import Examples, Net
+from jaxbounds.network import Examples, Leaves, Net
 
 
-@formula(mask_arrays=False)
+@host_formula(mask_arrays=False)
 def layers(weights: Weights) -> tuple[Layer, ...]:
     """Gives the weights that each layer really applies, in the order of `net.layer_names`.
 
@@ -60,17 +60,18 @@ def activations(net: Net, params: Params, x: Any) -> tuple[LayerActivations, ...
       >>> first.output.tolist(), second.input.tolist()
       ([[2.0, -2.0]], [[2.0, 0.0]])
     """
-    return _activations(net, params, checked_examples(net, x))
+    x = checked_examples(net, x)
+    return _activations(net, net._graph.layout.match(params), x)
 
 
-@formula(mask_arrays=False)
-def _activations(weights: Weights, x: Examples) -> tuple[LayerActivations, ...]:
-    graph = weights.net._graph
+@filtered_jit
+def _activations(net: Net, leaves: Leaves, x: Examples) -> tuple[LayerActivations, ...]:
+    weights = net._graph.compute_weights(leaves)
 
     def of_one(example: Examples) -> tuple[LayerActivations, ...]:
-        values = jax.tree.map(
-            lambda v: v[0] if v.ndim > 1 and len(v) == 1 else v, graph.run(weights._kernels.values, example)
+        pairs = jax.tree.map(
+            lambda v: v[0] if v.ndim > 1 and len(v) == 1 else v, net._graph.activations(weights, example)
         )
-        return tuple(LayerActivations(values[graph.source(layer)], values[layer.node]) for layer in graph.layers)
+        return tuple(LayerActivations(*pair) for pair in pairs)
 
     return jax.vmap(of_one)(x)

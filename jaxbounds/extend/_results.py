@@ -1,12 +1,26 @@
 """What a formula returns. `formula` then gives it its name, and the status of its arguments."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxbounds._base import Bound, Claim, Measure, as_float, check_shape, log_add, safe_log
+from jaxbounds._base import (
+    ULP,
+    Bound,
+    Claim,
+    Measure,
+    check_shape,
+    log_add,
+    precise,
+    rounded_up,
+    safe_log,
+    to_device,
+    xp,
+)
 
 Mark = Literal["printed", "restated", "derived"]
 
@@ -34,10 +48,12 @@ def measure(
     """
     if (value is None) == (log_value is None):
         raise ValueError("give either value or log_value")
-    given = as_float(log_value if value is None else value)  # type: ignore[arg-type]
+    given = precise(log_value if value is None else value)  # type: ignore[arg-type]
     check_shape(given, (), "a result is one number, but this has shape {shape}; put arrays in terms")
-    value, log_value = (jnp.exp(given), given) if value is None else (given, safe_log(given))
-    return Measure(value, log_value, jnp.int32(status), terms or {}, Claim("", source, mark, tuple(assumptions)), ())  # type: ignore[arg-type]
+    value, log_value = (xp.exp(given), given) if value is None else (given, safe_log(given))
+    return Measure(
+        value, log_value, xp.asarray(status, np.int32), terms or {}, Claim("", source, mark, tuple(assumptions)), ()
+    )  # type: ignore[arg-type]
 
 
 def bound(
@@ -52,8 +68,22 @@ def bound(
       largest: The largest possible loss, from which the bound is vacuous.
       **about: `terms`, `source`, `mark`, `assumptions` and `status`, as for `measure`.
     """
-    risk, log_gap = as_float(empirical_risk), as_float(log_gap)
-    value = risk + jnp.exp(log_gap)
-    log_value = jnp.where(risk < 0, safe_log(jnp.maximum(value, 0)), log_add(safe_log(jnp.maximum(risk, 0)), log_gap))
+    risk, log_gap = precise(empirical_risk), precise(log_gap)
+    value = risk + xp.exp(log_gap)
+    log_value = xp.where(risk < 0, safe_log(xp.maximum(value, 0)), log_add(safe_log(xp.maximum(risk, 0)), log_gap))
     fields: dict[str, Any] = vars(measure(log_value=log_value, **about)) | {"value": value}
-    return Bound(**fields, empirical_risk=risk, log_gap=log_gap, margin=as_float(margin), vacuous=~(value < largest))
+    # The value may yet be rounded up to float32.
+    vacuous = ~(value + ULP * abs(value) < largest)
+    return Bound(**fields, empirical_risk=risk, log_gap=log_gap, margin=precise(margin), vacuous=vacuous)
+
+
+def as_arrays(result: Any, dtype: Any) -> Any:
+    """What was worked out on the host, as a compiled formula would give it. Bounds are rounded up."""
+
+    def raised(part: Any) -> Any:
+        if not isinstance(part, Bound):
+            return part
+        numbers = {name: rounded_up(getattr(part, name), dtype) for name in ("value", "log_value", "log_gap")}
+        return dataclasses.replace(part, **numbers)
+
+    return to_device(jax.tree.map(raised, result, is_leaf=lambda part: isinstance(part, Bound)), dtype)

@@ -5,14 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxbounds._base import Bound, device_allowance, device_error, finite_or_zero, log_add, rounding_allowance, safe_log
+from jaxbounds._base import (
+    Bound,
+    device_allowance,
+    error_beside,
+    finite_or_zero,
+    log_add,
+    rounding_allowance,
+    safe_log,
+    stop_gradient,
+    xp,
+)
 from jaxbounds.extend._hypotheses import require
 from jaxbounds.extend._results import bound
-from jaxbounds.margins import Sample, labelled_margins, ramp_risk
+from jaxbounds.margins import Sample, labelled_margins, mean_ramp
 
 _ASSUMPTIONS = (
     "the examples are independent draws from the test distribution, not augmented copies",
@@ -48,7 +56,7 @@ class Union:
         require(sample.margins is not None or sample.losses is None, "a classifier", "the sample is one of regression")
         require(sample._counted is None, "one margin for each example", "the sample is one of sequences")
         self._sample, self._delta = sample, delta
-        self.cost: jax.Array = jnp.float32(0)
+        self.cost: Any = 0.0
         self._rounded: list[jax.Array] = []
 
     def round_up(self, logs: jax.Array, *, where: ArrayLike = True) -> jax.Array:
@@ -57,21 +65,21 @@ class Union:
 
     def round_down(self, logs: jax.Array) -> jax.Array:
         """Rounds down, as a margin must be, and pays."""
-        return self._pay(logs, *_at_power(jnp.floor(lax.stop_gradient(logs) / _LOG_STEP)), True)
+        return self._pay(logs, *_at_power(xp.floor(stop_gradient(logs) / _LOG_STEP)), True)
 
     @staticmethod
     def quote(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
         """What `round_up` would give, and what each entry would cost. Nothing is paid."""
-        logs = lax.stop_gradient(logs)
-        inexact = device_error().astype(logs.dtype)
-        raised = logs * (1 + jnp.sign(logs) * (_RELATIVE_ERROR + 2 * inexact)) + _ABSOLUTE_ERROR + _NORM_LOGS * inexact
-        return _at_power(jnp.maximum(jnp.ceil(raised / _LOG_STEP), _LOWEST_POWER))
+        logs = stop_gradient(logs)
+        inexact = error_beside(logs)
+        raised = logs * (1 + xp.sign(logs) * (_RELATIVE_ERROR + 2 * inexact)) + _ABSOLUTE_ERROR + _NORM_LOGS * inexact
+        return _at_power(xp.maximum(xp.ceil(raised / _LOG_STEP), _LOWEST_POWER))
 
     def _pay(self, logs: jax.Array, rounded: jax.Array, costs: jax.Array, where: ArrayLike) -> jax.Array:
-        self.add(jnp.where(where, costs, 0).sum())
+        self.add(xp.where(where, costs, 0).sum())
         # The gradient passes straight through the rounding; otherwise a bound's would be 0 almost everywhere.
         tame = finite_or_zero(logs)
-        rounded = jnp.where(where, rounded + (tame - lax.stop_gradient(tame)), logs)
+        rounded = xp.where(where, rounded + (tame - stop_gradient(tame)), logs)
         self._rounded.append(rounded.ravel())
         return rounded
 
@@ -100,7 +108,7 @@ class Union:
           assumptions: Any beyond independent examples, and an architecture and reference that were fixed before.
           **about: `source`, `mark` and `status`, as for `measure`.
         """
-        nats = self.cost - jnp.log(self._delta) + refined * math.log(2)
+        nats = self.cost - xp.log(self._delta) + refined * math.log(2)
         log_s = (safe_log(nats) - math.log(2 * self._sample.draws)) / 2
         if refined:
             log_root = log_add(log_capacity, 2 * log_s) / 2
@@ -108,14 +116,13 @@ class Union:
         else:
             log_confidence = math.log(3) + log_s
         log_gap = log_add(log_capacity, log_confidence)
-        logs = jnp.concatenate([*self._rounded, log_gap.reshape(1)])
-        log_gap += device_allowance(
-            jnp.stack([self._sample.log_input_norm, self._sample.log_max_input_norm]), _NORM_LOGS
-        ).astype(log_gap.dtype)
+        logs = xp.concatenate([*self._rounded, log_gap.reshape(1)])
+        log_inputs = xp.stack([self._sample.log_input_norm, self._sample.log_max_input_norm])
+        log_gap = log_gap + device_allowance(log_inputs.astype(log_gap.dtype), _NORM_LOGS)
         log_gap = log_add(log_gap + _ABSOLUTE_ERROR + rounding_allowance(logs, 8 * logs.size), math.log(_RISK_ERROR))
         shared = {"log_capacity_term": log_capacity, "log_confidence_term": log_confidence, "union_cost": self.cost}
         return bound(
-            ramp_risk(labelled_margins(self._sample), margin),
+            mean_ramp(labelled_margins(self._sample), margin),
             log_gap,
             margin=margin,
             terms={"delta": self._delta, **shared, **(terms or {})},
@@ -125,4 +132,4 @@ class Union:
 
 
 def _at_power(powers: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return powers * _LOG_STEP, jnp.log(1.5 * (jnp.abs(powers) + 1) * (jnp.abs(powers) + 2))
+    return powers * _LOG_STEP, xp.log(1.5 * (xp.abs(powers) + 1) * (xp.abs(powers) + 2))

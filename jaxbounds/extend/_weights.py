@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbounds._base import Params, checked_number, log_norm, log_sum
-from jaxbounds.linalg import FEWEST_VALUES, PowerLaw, fit_power_law, singular_values, upper_from_estimate
+from jaxbounds._base import Params, as_numpy, checked_number, to_host
+from jaxbounds.extend import _statistics
+from jaxbounds.linalg import PowerLaw
 from jaxbounds.network import (
-    Dense,
     Kernels,
     Kind,
+    Net,
     Operator,
-    Stack,
-    TreeKernels,
+    figures,
     filter_matrix,
+    known_call,
     log_path_norms,
     match_reference,
 )
@@ -69,13 +70,38 @@ class Layer:
         return 1 if self.kind == "diagonal" else self.kernel.shape[-1]
 
 
+@functools.lru_cache(maxsize=8)
+def outline(net: Net) -> tuple[Layer, ...]:
+    """`Weights.layers` with shapes in place of the arrays, for the formulas that read no single weight."""
+
+    def kind(*shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    last = net._graph.last_step.layer
+    return tuple(
+        Layer(
+            kind(layer.outputs, layer.fan_in) if layer.operator.is_matrix else kind(layer.outputs),
+            layer.bias and kind(layer.outputs),
+            layer.name,
+            layer.operator.kind,
+            layer.positions,
+            layer.operator.input_size(layer.input_shape, layer.kernel.shape),
+            math.prod(layer.kernel.shape[:-2]),
+            layer.operator.groups,
+            layer.operator.reads_twice,
+            index == last,
+            not layer.kernel.leaves,
+        )
+        for index, layer in enumerate(net._graph.layers)
+    )
+
+
 def _as_shown(operator: Operator, kernel: jax.Array) -> jax.Array:
     return filter_matrix(kernel) if operator.is_matrix else kernel[0]
 
 
-def log_group_norm(kernel: jax.Array, p: float, q: float) -> jax.Array:
-    """ln of the ℓ_q norm, over the units, of the ℓ_p norms of their incoming weights."""
-    return log_sum(log_norm(kernel.reshape(-1, kernel.shape[-1]), 0, power=p), power=q)
+def _on_shown(function: Callable[..., jax.Array], operator: Operator, kernel: jax.Array, bias: Any) -> jax.Array:
+    return function(_as_shown(operator, kernel), bias)
 
 
 class Weights:
@@ -89,38 +115,26 @@ class Weights:
       dtype: float32, or float64 for float64 parameters.
     """
 
-    def __init__(self, kernels: Kernels, *, by_svd: bool = False, differences_by_svd: bool = False) -> None:
-        # Where the SVDs are needed anyway, dense layers' norms come from them, and no Lanczos iteration is compiled.
-        self._kernels, self._by_svd, self._differences_by_svd = kernels, by_svd, differences_by_svd
-        self.net, self.dtype = kernels.net, kernels.dtype
-        self._differences: dict[Weights | None, Weights] = {}
-        self._group_norms: dict[tuple[float, float], jax.Array] = {}
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels, self.net, self.dtype = kernels, kernels.net, kernels.dtype
+        self._differences: dict[Weights, Weights] = {}
 
     @functools.cached_property
     def layers(self) -> tuple[Layer, ...]:
         """A `Layer` for each layer. A Python loop over them compiles once for each; `each` does not."""
-        last = self.net._graph.last_step.layer
+        weights = self._kernels
         return tuple(
-            Layer(
-                _as_shown(layer.operator, self._kernels.kernel(index)),
-                self._kernels.bias(index),
-                layer.name,
-                layer.operator.kind,
-                layer.positions,
-                layer.operator.input_size(layer.input_shape, layer.kernel.shape),
-                math.prod(layer.kernel.shape[:-2]),
-                layer.operator.groups,
-                layer.operator.reads_twice,
-                index == last,
-                not layer.kernel.leaves,
+            dataclasses.replace(shown, kernel=known_call(_as_shown, (layer.operator, kernel)), bias=bias)
+            for shown, layer, kernel, bias in zip(
+                outline(self.net), weights.layers, weights.kernels, weights.biases, strict=True
             )
-            for index, layer in enumerate(self._kernels.layers)
         )
 
     @property
     def shifts(self) -> tuple[tuple[jax.Array, int], ...]:
         """What the net adds outside its layers, such as a class token: each array, and at how many positions."""
         graph, arrays = self.net._graph, self._kernels.shifts
+        arrays = arrays if self._kernels.is_traced else {value: as_numpy(a) for value, a in arrays.items()}  # type: ignore[misc]
         return tuple(
             (arrays[shift.amount], math.prod(graph.nodes[index].shape) // math.prod(shift.amount.shape))
             for index, shift in graph.shifts.items()
@@ -129,7 +143,7 @@ class Weights:
     @property
     def params(self) -> Params:
         """The parameter tree, for functions such as `observe` and `net.apply`. Arrays that the net ignores are 0."""
-        if not isinstance(self._kernels, TreeKernels):
+        if self._kernels.leaves is None:
             raise ValueError("these weights are a difference or the identity, which no parameter tree stands for")
         layout = self.net._graph.layout
         return layout.tree(dict(zip(layout.used, self._kernels.leaves.arrays, strict=True)))
@@ -137,7 +151,7 @@ class Weights:
     @property
     def fingerprint(self) -> jax.Array | None:
         """A 32-bit hash of the net and the parameters, or None for a difference."""
-        return getattr(self._kernels, "fingerprint", None)
+        return self._kernels.fingerprint
 
     def apply(self, x: Any) -> jax.Array:
         """The logits of a batch, from the net with these weights."""
@@ -146,11 +160,10 @@ class Weights:
 
     def minus(self, reference: Any) -> "Weights":
         """These weights less those of a reference: None for zero, "identity", a parameter tree or `Weights`."""
-        reference = self._bind(reference)
+        if (reference := self._bind(reference)) is None:
+            return self
         if reference not in self._differences:
-            kernels = self._kernels.minus(reference and reference._kernels)
-            difference = self if kernels is self._kernels else Weights(kernels, by_svd=self._differences_by_svd)
-            self._differences[reference] = difference
+            self._differences[reference] = Weights(self._kernels.minus(reference._kernels))
         return self._differences[reference]
 
     def _bind(self, reference: Any) -> "Weights | None":
@@ -163,74 +176,45 @@ class Weights:
 
         The arguments are those of a `Layer`. It may give a number, or a vector; shorter vectors are filled with zeros.
         """
+        layers = zip(self._kernels.layers, self._kernels.kernels, self._kernels.biases, strict=True)
+        return figures(_on_shown, [(function, layer.operator, kernel, bias) for layer, kernel, bias in layers])
 
-        def of_stack(stack: Stack) -> jax.Array:
-            kernels = jax.vmap(functools.partial(_as_shown, stack.layer.operator))(stack.kernels)
-            return jax.vmap(function)(kernels, stack.biases)
-
-        return self._kernels.by_stack(of_stack)
-
-    @functools.cached_property
-    def _spectra(self) -> dict[tuple[int, ...], jax.Array]:
-        return {stack.members: stack.layer.operator.spectra(stack.kernels) for stack in self._kernels.stacks}
-
-    @functools.cached_property
+    @property
     def singular_values(self) -> jax.Array:
         """A row of descending values for each filter matrix, filled with zeros. A diagonal layer's are its factors'."""
-        return self._kernels.by_stack(lambda stack: self._spectra[stack.members])
+        return self._kernels.by_layer(_statistics.spectrum)
 
-    @functools.cached_property
+    @property
     def power_laws(self) -> PowerLaw:
         """For each layer, WeightWatcher's fit: its `exponent`, `smallest` and `largest` σ, and `distance`, or NaN.
 
         A convolution's spectrum pools those of its taps' matrices, each times √(taps/2). A diagonal layer has none.
         """
+        return PowerLaw(*self._kernels.find(_statistics.power_laws).T)
 
-        def fits(stack: Stack) -> jax.Array:
-            values, (count, *taps, inputs, outputs) = self._spectra[stack.members], stack.kernels.shape
-            if taps:
-                pooled = singular_values(stack.kernels.reshape(count, -1, inputs, outputs)).reshape(count, -1)
-                values = pooled * math.sqrt(math.prod(taps) / 2)
-            if not stack.layer.operator.is_matrix or values.shape[1] < FEWEST_VALUES:
-                return jnp.full((count, len(PowerLaw._fields)), jnp.nan, values.dtype)
-            return jnp.stack(jax.lax.map(fit_power_law, values), 1)
-
-        return PowerLaw(*self._kernels.by_stack(fits).T)
-
-    def _norms(self, stack: Stack, *, upper: bool) -> jax.Array:
-        proved = self.net._graph.proved_norms
-        if not (self._by_svd and isinstance(stack.layer.operator, Dense)):
-            return stack.layer.operator.norm(stack.kernels, upper=upper, proved=proved)
-        largest = self._spectra[stack.members][:, 0]
-        return upper_from_estimate(stack.kernels, largest, proved=proved) if upper else largest
-
-    @functools.cached_property
+    @property
     def norms(self) -> jax.Array:
         """Estimates of the operator norms. They may be slightly low, so a bound must not use them."""
-        return self._kernels.by_stack(functools.partial(self._norms, upper=False))
+        return self._kernels.by_layer(_statistics.norm)
 
-    @functools.cached_property
+    @property
     def upper_norms(self) -> jax.Array:
         """Upper bounds of the operator norms."""
-        return self._kernels.by_stack(functools.partial(self._norms, upper=True))
+        return self._kernels.by_layer(_statistics.upper_norm, self.net._graph.proved_norms)
 
     def log_group_norms(self, p: float, q: float) -> jax.Array:
         """ln of the ℓ_q norm, over the units, of the ℓ_p norms of their weights; at p = q = 2, the Frobenius norm."""
         p, q = checked_number("p", p, "[1, inf]"), checked_number("q", q, "[1, inf]")
-        if (p, q) not in self._group_norms:
-            norms = jax.vmap(lambda kernel: log_group_norm(kernel, p, q))
-            self._group_norms[p, q] = self._kernels.by_stack(lambda stack: norms(stack.kernels))
-        return self._group_norms[p, q]
+        return self._kernels.by_layer(_statistics.log_group_norm, p, q)
 
-    @functools.cached_property
+    @property
     def log_norms_21(self) -> jax.Array:
         """ln of the ℓ₂ norm over input channels, summed over taps and units."""
-        norms = jax.vmap(lambda kernel: log_sum(log_norm(kernel, -2)))
-        return self._kernels.by_stack(lambda stack: norms(stack.kernels))
+        return self._kernels.by_layer(_statistics.log_norm_21)
 
     def log_bias_norms(self, p: float) -> jax.Array:
         """ln of the biases' ℓ_p norms; −inf where a layer has none."""
-        return log_norm(self.each(lambda _, bias: jnp.zeros(1, self.dtype) if bias is None else bias), 1, power=p)
+        return self._kernels.by_layer(_statistics.log_bias_norm, p)
 
     def log_path_norms(self, p: float, *, input_weight: float = 1.0) -> tuple[jax.Array, jax.Array]:
         """ln (Σ_paths Π|w|^p)^{1/p} over the paths from an input, which counts as `input_weight`, or from a bias.
@@ -238,4 +222,22 @@ class Weights:
         Returns:
           That of the paths which end at each logit, and that of all which end at each layer's outputs.
         """
-        return log_path_norms(self._kernels, checked_number("p", p, "[1, inf)"), input_weight)
+        return self._kernels.find(log_path_norms, checked_number("p", p, "[1, inf)"), input_weight)
+
+
+def filter_norms(weights: Weights) -> jax.Array:
+    """Estimates of the filter matrices' largest singular values, which for a convolution are not `norms`."""
+    has_taps = any(layer.kind == "conv" for layer in outline(weights.net))
+    return weights._kernels.by_layer(_statistics.filter_norm) if has_taps else weights.norms
+
+
+def biased_singular_values(weights: Weights) -> jax.Array:
+    """`singular_values` of the filter matrices, each with its bias as one more column."""
+    has_bias = any(bias is not None for bias in weights._kernels.biases)
+    return weights._kernels.by_layer(_statistics.biased_spectrum) if has_bias else weights.singular_values
+
+
+def end_to_end_singular_values(weights: Weights, reference: Weights | None) -> jax.Array:
+    """Those of the matrix that a linear net applies, less that of its reference."""
+    found = _statistics.end_to_end_spectrum(weights._kernels, reference and reference._kernels)
+    return found if weights._kernels.is_traced else to_host(found)

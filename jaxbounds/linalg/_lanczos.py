@@ -93,8 +93,8 @@ def _most_steps(size: int) -> int:
 
 def scramble(bits: jax.Array) -> jax.Array:
     """A hash of uint32 values (MurmurHash3's finalizer), far cheaper to compile than `jax.random`."""
-    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
 
 

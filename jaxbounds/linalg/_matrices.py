@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from jaxbounds._base import Chunks
+from jaxbounds._base import Folded, fold
 
 
 class Scaled(NamedTuple):
@@ -96,6 +96,5 @@ def _in_groups(function: Callable[..., Any], arrays: tuple[jax.Array, ...], limi
     if limit == 1:
         results = lax.map(lambda items: function(*items), flat)
     else:
-        groups = Chunks(len(flat[0]), limit)
-        results = jax.tree.map(groups.join, lax.map(lambda start: function(*groups.take(flat, start)), groups.starts))
+        results = fold(lambda group, _: Folded(function(*group)), flat, limit, traced=True).rows
     return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)

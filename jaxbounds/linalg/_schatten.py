@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxbounds._base import auto_sharded, checked_number, log_norm
+from jaxbounds._base import auto_sharded, checked_number, log_norm, xp
 from jaxbounds.linalg._matrices import as_matrices, rescale
 from jaxbounds.linalg._singular_values import singular_values
 
@@ -51,4 +51,4 @@ def without_noise(values: jax.Array, rank_tolerance: float | None) -> jax.Array:
     """Puts zeros for the descending singular values that are below this share of the first; None keeps them all."""
     if rank_tolerance is None:
         return values
-    return jnp.where(values < checked_number("rank_tolerance", rank_tolerance, "[0, 1)") * values[..., :1], 0, values)
+    return xp.where(values < checked_number("rank_tolerance", rank_tolerance, "[0, 1)") * values[..., :1], 0, values)

@@ -7,10 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxbounds._base import as_float, checked_number, rounding_allowance, safe_log, whole_number
+from jaxbounds._base import (
+    as_float,
+    checked_number,
+    jit_in_jax,
+    precise,
+    rounding_allowance,
+    safe_log,
+    stop_gradient,
+    whole_number,
+    xp,
+)
 
 # e^60 steps cost more than counting the parameters of any matrix, so a count capped there is never the one used.
 _LOG_MOST_STEPS = 60.0
@@ -18,7 +27,7 @@ _LOG_MOST_STEPS = 60.0
 _FINENESS_ERROR, _SIZE_ERROR = 64, 1e-5
 
 
-@jax.jit
+@jit_in_jax()
 def log_cover_sizes(
     sizes: Any, cut: Any, log_top: jax.Array, log_next: jax.Array, log_tail: jax.Array, log_fineness: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -38,13 +47,13 @@ def log_cover_sizes(
       ln of the sizes of two covers: one of head and tail apart, and one of all the entries at once.
     """
     rows, columns, positions, width, log_choices = sizes
-    log_reach = log_fineness + jnp.log(positions) / 2
-    head = (rows + columns) * as_float(cut) * jax.nn.softplus(math.log(8) + log_top + log_reach)
-    whole = rows * columns * jax.nn.softplus(math.log(2) + log_top + log_reach)
-    steps = jnp.exp(jnp.minimum(jnp.log(4 * width) + 2 * (log_tail + log_fineness), _LOG_MOST_STEPS))
-    steps = lax.stop_gradient(jnp.floor(steps)) + (steps - lax.stop_gradient(steps))
+    log_reach = log_fineness + xp.log(positions) / 2
+    head = (rows + columns) * precise(cut) * xp.logaddexp(0, math.log(8) + log_top + log_reach)
+    whole = rows * columns * xp.logaddexp(0, math.log(2) + log_top + log_reach)
+    steps = xp.exp(xp.minimum(xp.log(4 * width) + 2 * (log_tail + log_fineness), _LOG_MOST_STEPS))
+    steps = stop_gradient(xp.floor(steps)) + (steps - stop_gradient(steps))
     negligible = log_next + log_reach <= -math.log(2)
-    return head + jnp.where(negligible, 0, steps) * log_choices, whole
+    return head + xp.where(negligible, 0, steps) * log_choices, whole
 
 
 def schatten_log_covering_number(

@@ -3,16 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxbounds._base import Params, Status, filtered_jit, is_concrete
-from jaxbounds.margins._agreement import compared_rows, with_agreement
-from jaxbounds.margins._blocks import block_size, blocks, is_on_device
-from jaxbounds.margins._labels import IGNORED, INVALID, Loss, Targets, checked_targets
+from jaxbounds._base import Params, Status, is_traced
+from jaxbounds.margins._labels import IGNORED, Loss, Targets, checked_targets
 from jaxbounds.margins._observe import checked_examples
-from jaxbounds.margins._pass import Plan, largest_chunk, scan_data
-from jaxbounds.network import Examples, Leaves, Net, bind
+from jaxbounds.margins._pass import pass_status, plan_for, score_rows
+from jaxbounds.network import Examples, Net, bind
 
 
 class Errors(NamedTuple):
@@ -48,7 +45,7 @@ def checked_loss_range(y: Any, loss: Loss | None, loss_range: Any) -> tuple[floa
     return (0, 1) if loss is None else checked_range(loss_range)
 
 
-def errors_of(margins: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def _errors_of(margins: Any, indices: np.ndarray) -> np.ndarray:
     """For each draw, the share of its counted positions at which the margin is not positive."""
     counted, wrong = (array.reshape(len(indices), -1) for array in (indices != IGNORED, ~(margins > 0)))
     return (wrong & counted).sum(1)[counted.any(1)] / counted.sum(1)[counted.any(1)]
@@ -73,20 +70,17 @@ def count_errors(
       The `total`, the number of `draws`, and the `status` that `observe` would give.
     """
     low, high = checked_loss_range(y, loss, loss_range)
-    x, leaves = checked_examples(net, x), net._graph.layout.match(params)
-    targets, plan = checked_targets(net, y, len(x), loss), Plan(largest_chunk(net, batch_size))
-    if not is_concrete([x, targets]):
+    x, weights = checked_examples(net, x), bind(net, params)
+    targets, plan = checked_targets(net, y, len(x), loss), plan_for(net, len(x), batch_size)
+    if is_traced((weights, x, targets)):
         raise ValueError("errors are counted on the host; call this outside jit, vmap and grad")
-    pieces = [(x, targets, len(x))] if is_on_device(x) else blocks(x, targets, block_size(x))
-    parts = [jax.device_get(_scores(net, leaves, rows, labels, plan)) for rows, labels, _ in pieces]
-    found, sound, witness, codes = (np.concatenate(part)[: len(x)] for part in zip(*parts, strict=True))
-    targets, places = jax.device_get(targets), compared_rows(len(x))
-    status = codes[0] | host_status(targets, sound, weights_are_sound=not codes[0])
-    status = int(with_agreement(np.asarray(status, np.int32), net, leaves, x[places], witness[places]))
+    scores = score_rows(net, weights.leaves, x, targets, plan)[0]
+    with np.errstate(all="ignore"):
+        status = int(pass_status(weights, x, targets, scores, plan))
     if loss is None:
-        errors = errors_of(found, targets.indices)
+        errors = _errors_of(scores.margins, targets.indices)
         return Errors(int(errors.sum()) if targets.counted is None else math.fsum(errors), len(errors), status)
-    shares = (found[... if targets.counted is None else targets.counted].astype(np.float64) - low) / (high - low)
+    shares = (np.float64(scores.losses)[... if targets.counted is None else targets.counted] - low) / (high - low)
     outside = Status.BAD_OPTION if ((shares < 0) | (shares > 1)).any() else 0
     return Errors(math.fsum(shares) if not status else math.nan, len(shares), status | outside)
 
@@ -95,29 +89,11 @@ def row_errors(
     net: Net, params: Params, x: Examples, targets: Targets, *, batch_size: int | None, loss_range: Any
 ) -> np.ndarray:
     """Each row's part of the total of `count_errors`, for a search: nothing is checked, and a fault counts as 1."""
-    plan = Plan(largest_chunk(net, batch_size))
-    found, sound, _, _ = jax.device_get(_scores(net, net._graph.layout.match(params), x, targets, plan))
-    errors, counted = (
-        np.zeros(len(x)),
-        np.ones(len(x), bool) if targets.counted is None else np.asarray(targets.counted),
-    )
+    scores: Any = score_rows(net, net._graph.layout.match(params), x, targets, plan_for(net, len(x), batch_size))[0]
+    errors = np.zeros(len(x))
+    counted = np.ones(len(x), bool) if targets.counted is None else np.asarray(targets.counted)
     if targets.loss is None:
-        errors[counted] = errors_of(found, np.asarray(targets.indices))
+        errors[counted] = _errors_of(scores.margins, np.asarray(targets.indices))
     else:
-        errors[counted] = (found[counted] - loss_range[0]) / (loss_range[1] - loss_range[0])
-    return np.where(sound & (errors >= 0) & (errors <= 1), errors, counted)
-
-
-def host_status(targets: Targets, sound: np.ndarray, *, weights_are_sound: bool = True) -> int:
-    """What is wrong with a sample's labels or outputs."""
-    indices = targets.indices
-    bad_label = indices is not None and ((indices == INVALID).any() or (indices == IGNORED).all())
-    nonfinite = weights_are_sound and not sound.all()
-    return int((Status.BAD_LABEL if bad_label else 0) | (Status.NONFINITE_OUTPUTS if nonfinite else 0))
-
-
-@filtered_jit
-def _scores(net: Net, leaves: Leaves, x: Examples, targets: Targets, plan: Plan) -> tuple[Any, ...]:
-    weights = bind(net, leaves)
-    scores = scan_data(net, weights, None, x, targets, len(x), plan)[0]
-    return scores.losses if targets.loss else scores.margins, scores.sound, scores.witness, weights.status[None]
+        errors[counted] = (scores.losses[counted] - loss_range[0]) / (loss_range[1] - loss_range[0])
+    return np.where(scores.sound & (errors >= 0) & (errors <= 1), errors, counted)

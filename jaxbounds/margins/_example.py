@@ -7,9 +7,11 @@ import jax.numpy as jnp
 
 from jaxbounds._base import UnsupportedError, as_float, log_norm, safe_log
 from jaxbounds.margins._agreement import witness_of
-from jaxbounds.margins._labels import IGNORED, INVALID, Targets, logits_shape
+from jaxbounds.margins._labels import IGNORED, INVALID, Targets, logits_shape, require_signed_logit
 from jaxbounds.margins._operators import counted_mean, cross_entropy, margins_at, margins_to_runner_up
-from jaxbounds.network import Examples, GraphLayer, Kernels, Net, walk
+from jaxbounds.network import Examples, GraphLayer, Kernels, Net, as_rows, walk
+
+UNDECIDED = -1
 
 
 class Slopes(NamedTuple):
@@ -33,6 +35,7 @@ class Scores(NamedTuple):
       margins: One for each position, with NaN at those that do not count.
       sound: Whether its outputs and its loss are numbers.
       witness: A few of its outputs, to be compared with the model's own.
+      classes: What it predicts.
     """
 
     margins: jax.Array | None
@@ -40,6 +43,7 @@ class Scores(NamedTuple):
     sound: jax.Array
     witness: jax.Array
     slopes: Slopes | None
+    classes: jax.Array | None
 
 
 @jax.custom_vjp
@@ -61,7 +65,7 @@ def _forward(weights: Kernels, x: Examples, slots: jax.Array | None) -> tuple[ja
         norms = jnp.stack(operator.log_read_norms(read))
         return output if slot is None else _tap(output, slot), norms.astype(output.dtype)
 
-    logits, norms = walk(weights, x[None], through_layer, lambda node, read: node.apply(read, weights.values), slots)
+    logits, norms = walk(weights.net._graph, weights.values, x[None], through_layer, extras=slots, loops=True)
     return as_float(logits).reshape(weights.net.output_shape), norms
 
 
@@ -78,6 +82,14 @@ def error_of(net: Net, logits: jax.Array, indices: jax.Array) -> jax.Array:
     """The share of one example's counted positions that are wrong. Ties and NaN are."""
     wrong = ~(margins_at(logits.reshape(logits_shape(net)), indices) > 0)
     return counted_mean(wrong.astype(logits.dtype), indices != IGNORED)
+
+
+def classes_of(net: Net, logits: jax.Array) -> jax.Array:
+    """The class at each position of a batch, or `UNDECIDED` for a tie or NaN."""
+    require_signed_logit(net)
+    logits = as_float(logits).reshape(len(logits), *logits_shape(net))
+    best = (logits[..., 0] > 0 if logits.shape[-1] == 1 else logits.argmax(-1)).astype(jnp.int32)
+    return jnp.where(margins_at(logits, best) > 0, best, UNDECIDED)
 
 
 def _with_slopes(weights: Kernels, x: Examples, targets: Targets) -> tuple[jax.Array, jax.Array, Slopes]:
@@ -105,7 +117,9 @@ def _with_slopes(weights: Kernels, x: Examples, targets: Targets) -> tuple[jax.A
     return logits, norms, Slopes(norms[:, 0], safe_log(layers), whole)
 
 
-def score_example(weights: Kernels, x: Examples, targets: Targets, *, gains: bool) -> tuple[Scores, jax.Array]:
+def score_example(
+    weights: Kernels, x: Examples, targets: Targets, *, gains: bool, classes: bool
+) -> tuple[Scores, jax.Array]:
     """An example's scores, and for each layer ln of the norms of its input and of its largest patch, [layers, 2]."""
     logits, norms, slopes = _with_slopes(weights, x, targets) if gains else (*_forward(weights, x, None), None)
     margins = losses = None
@@ -120,4 +134,6 @@ def score_example(weights: Kernels, x: Examples, targets: Targets, *, gains: boo
     if indices is not None and losses is not None:
         losses = jnp.where((indices == INVALID).any() | (indices == IGNORED).all(), jnp.nan, losses)
     witness = witness_of(weights.net._graph.original.finish(logits))
-    return Scores(margins, losses, sound, witness, slopes), norms
+    sound &= jnp.isfinite(as_rows(x[None])).all()
+    predicted = classes_of(weights.net, logits[None])[0] if classes else None
+    return Scores(margins, losses, sound, witness, slopes, predicted), norms

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import filtered_jit, is_concrete
+from jaxbounds._base import as_numpy, is_concrete, jit_in_jax, xp
 from jaxbounds.margins._loss import checked_loss
 from jaxbounds.network import Activation, Net, Shape
 
@@ -104,56 +104,56 @@ def require_signed_logit(net: Net) -> None:
         )
 
 
-def as_labels(labels: Any) -> jax.Array:
-    if isinstance(labels, jax.Array):
+def as_labels(labels: Any) -> Any:
+    if isinstance(labels, jax.core.Tracer):
         return labels
-    labels = np.asarray(labels)
-    if not (jnp.issubdtype(labels.dtype, jnp.number) or labels.dtype == bool):
+    labels = as_numpy(labels)
+    if not (jnp.issubdtype(labels.dtype, np.number) or labels.dtype == bool):
         raise ValueError(f"labels must be numbers or booleans, not {labels.dtype}; map each class to its index")
     if labels.dtype.kind in "iu" and labels.dtype.itemsize > 2:
         # Narrowing to int32 would wrap a huge label round to a valid one.
         labels = np.where((labels < IGNORED) | (labels > 2**31 - 1), 2**31 - 1, labels).astype(np.int32)
-    return jnp.asarray(labels)
+    return labels
 
 
 def class_indices(labels: jax.Array, batch_shape: tuple[int, ...], logits: int) -> jax.Array:
     """An int32 index for each example, or `INVALID`. One logit stands for two classes, the first also called −1."""
     classes = max(logits, 2)
     if labels.shape == (*batch_shape, classes):
-        return _hot_index(labels.astype(jnp.float32))
+        return _hot_index(labels.astype(np.float32))
     if labels.shape not in (batch_shape, (*batch_shape, 1)):
         raise ValueError(
             f"labels have shape {labels.shape}, but there are logits for {batch_shape} examples and {classes} classes: "
             f"pass one label an example, shape {batch_shape}, or one-hot rows, shape {(*batch_shape, classes)}. "
             "For regression, pass loss=."
         )
-    numbers = labels.reshape(batch_shape).astype(jnp.float32)
+    numbers = labels.reshape(batch_shape).astype(np.float32)
     if logits == 1:
-        numbers = jnp.where(numbers == -1, 0, numbers)
-    valid = (numbers >= 0) & (numbers < classes) & (numbers == jnp.round(numbers))
-    return jnp.where(valid, numbers, INVALID).astype(jnp.int32)
+        numbers = xp.where(numbers == -1, 0, numbers)
+    valid = (numbers >= 0) & (numbers < classes) & (numbers == xp.round(numbers))
+    return xp.where(valid, numbers, INVALID).astype(np.int32)
 
 
 def _hot_index(rows: jax.Array) -> jax.Array:
     """A one-hot row, smoothed or not, has one largest entry and equal others. Mixed labels name no class."""
     hot, cold, classes = rows.max(-1), rows.min(-1), rows.shape[-1]
     # Smoothing spreads its share over all classes or over the others, and may have been done in half precision.
-    sums_to_one = jnp.abs(hot + (classes - 1) * cold - 1) <= jnp.where(cold == 0, 0, 1e-2)
+    sums_to_one = xp.abs(hot + (classes - 1) * cold - 1) <= xp.where(cold == 0, 0, 1e-2)
     valid = sums_to_one & (cold >= 0) & ((rows == cold[..., None]).sum(-1) == classes - 1)
-    return jnp.where(valid, jnp.argmax(rows, -1), INVALID).astype(jnp.int32)
+    return xp.where(valid, xp.argmax(rows, -1), INVALID).astype(np.int32)
 
 
-@filtered_jit
+@jit_in_jax("shape", "logits")
 def _sample_indices(labels: jax.Array, shape: Shape, logits: int) -> jax.Array:
     """`class_indices` of a whole sample, which shows whether two classes are coded as ±1 or as 0 and 1."""
     if len(shape) > 1:
         indices = class_indices(labels, shape, logits)
         if labels.size != indices.size:
             return indices
-        return jnp.where(labels.reshape(shape).astype(jnp.float32) == IGNORED, IGNORED, indices)
+        return xp.where(labels.reshape(shape).astype(np.float32) == IGNORED, IGNORED, indices)
     if logits > 2 or labels.size != shape[0]:
         return class_indices(labels, shape, logits)
-    numbers = labels.astype(jnp.float32)
+    numbers = labels.astype(np.float32)
     # Beside 0 and 1, a label of −1 is no class: it often marks an unlabelled example.
-    negative = jnp.where((jnp.abs(numbers) == 1).all(), 0, jnp.nan)
-    return class_indices(jnp.where(numbers == -1, negative, numbers), shape, logits)
+    negative = xp.where((xp.abs(numbers) == 1).all(), 0, np.nan)
+    return class_indices(xp.where(numbers == -1, negative, numbers), shape, logits)

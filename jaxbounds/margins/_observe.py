@@ -1,18 +1,17 @@
 """`observe`: one pass over the data."""
 
-import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbounds._base import Params, data_mesh, filtered_jit, is_concrete
-from jaxbounds.margins._agreement import compared_rows, with_agreement
-from jaxbounds.margins._blocks import block_size, blocks, is_on_device
-from jaxbounds.margins._labels import Loss, Targets, checked_targets, warn_if_unshifted
-from jaxbounds.margins._pass import Plan, Totals, largest_chunk, make_sample, scan_data
+from jaxbounds._base import Params, filtered_jit, is_traced, to_device, xp
+from jaxbounds.margins._accumulators import ACCUMULATORS, OF_EVERY_SAMPLE, Accumulator
+from jaxbounds.margins._labels import Loss, Targets, checked_targets, logits_shape, warn_if_unshifted
+from jaxbounds.margins._pass import Plan, pass_status, plan_for, score_rows
 from jaxbounds.margins._sample import Sample
-from jaxbounds.network import Examples, Leaves, Net, check_net, match_reference
+from jaxbounds.network import Examples, Kernels, Leaves, Net, bind, check_net, match_reference
 
 
 def observe(
@@ -29,7 +28,7 @@ def observe(
     """Runs the network over a sample once, and keeps what rates and bounds need of it.
 
     The data goes through in chunks, in full precision. A NumPy or memory-mapped `x` stays on the host and is sent
-    to the device block by block, unless the call is being traced.
+    to the device chunk by chunk, unless the call is being traced.
 
     Args:
       net: The result of `trace`.
@@ -62,8 +61,9 @@ def observe(
     warn_if_unshifted(x, targets)
     if gains and y is None:
         raise ValueError("gains are those of the margin or the loss, so gains=True needs y")
-    plan = Plan(largest_chunk(net, batch_size, gains=bool(gains)), bool(gains), data_mesh.get())
-    return run_pass(net, net._graph.layout.match(params), match_reference(net, reference), x, targets, plan)
+    plan = plan_for(net, len(x), batch_size, gains=bool(gains))
+    arguments = net, net._graph.layout.match(params), match_reference(net, reference), x, targets, plan
+    return (_traced_sample if is_traced(arguments) else _sample)(*arguments)
 
 
 def checked_examples(net: Net, x: Any) -> Examples:
@@ -71,34 +71,48 @@ def checked_examples(net: Net, x: Any) -> Examples:
     return net._graph.inputs.match(x)
 
 
-def run_pass(net: Net, leaves: Leaves, reference: Any, x: Examples, targets: Targets, plan: Plan) -> Sample:
-    block = block_size(x)
-    traced = not is_concrete([leaves, targets, None if isinstance(reference, str) else reference])
-    if is_on_device(x) or traced or len(x) == block:
-        sample, *compared = _observe_array(net, leaves, reference, x, targets, plan)
-    else:
-        parts, totals = [], None
-        for rows, labels, count in blocks(x, targets, block):
-            scores, block_totals = _scan_block(net, leaves, reference, rows, labels, count, plan._replace(mesh=None))
-            totals = block_totals if totals is None else _merge(totals, block_totals)
-            # Reading the scores waits for the block, so that blocks do not pile up on the device.
-            parts.append(jax.tree.map(lambda part, count=count: np.asarray(part)[:count], scores))
-        scores, places = jax.tree.map(lambda *part: np.concatenate(part), *parts), compared_rows(len(x))
-        sample, compared = (
-            _make_sample(net, leaves, reference, targets, scores, totals),
-            [x[places], scores.witness[places]],
-        )
-    # In a program of its own, so that the model is not compiled again for each size of sample.
-    return dataclasses.replace(sample, status=with_agreement(sample.status, net, leaves, *compared))
+def _sample(net: Net, leaves: Leaves, reference: Any, x: Examples, targets: Targets, plan: Plan) -> Sample:
+    weights = bind(net, leaves)
+    # Any formula may be given the sample later.
+    return sample_of(
+        weights, None if reference is None else weights.reference(reference), x, targets, plan, ACCUMULATORS
+    )
 
 
-@filtered_jit
-def _observe_array(net: Net, leaves: Any, reference: Any, x: Examples, targets: Targets, plan: Plan) -> Any:
-    scores, totals = scan_data(net, leaves, reference, x, targets, len(x), plan)
-    places = compared_rows(len(x))
-    return make_sample(net, leaves, reference, targets, scores, totals), x[places], scores.witness[places]
+_traced_sample = filtered_jit(_sample)
 
 
-_scan_block = filtered_jit(scan_data)
-_make_sample = filtered_jit(make_sample)
-_merge = filtered_jit(Totals.merge)
+@np.errstate(all="ignore")
+def sample_of(
+    weights: Kernels,
+    reference: Kernels | None,
+    x: Examples,
+    targets: Targets,
+    plan: Plan,
+    asked: Collection[Accumulator],
+    earlier: Sample | None = None,
+) -> Sample:
+    """`observe` for checked arguments, with the accumulators `asked`. An `earlier` sample of `x` lends its inputs'."""
+    net, known = weights.net, dict[str, jax.Array]()
+    wanted = [each for each in (*OF_EVERY_SAMPLE, *asked) if each.applies(net._graph)]
+    if earlier is not None:
+        known = {each.name: earlier._totals[each.name] for each in wanted if each.of_inputs}
+    plan = plan._replace(accumulators=tuple(each for each in wanted if each.name not in known))
+    scores, totals = score_rows(net, weights.leaves, x, targets, plan, reference)
+    # A saturating activation can hide an infinite weight from the margins.
+    margins, losses = jax.tree.map(lambda a: xp.where(weights.status == 0, a, np.nan), (scores.margins, scores.losses))
+    sample = Sample(
+        margins,
+        losses,
+        pass_status(weights, x, targets, scores, plan),
+        targets.counted,
+        scores.slopes,
+        known | totals,
+        weights.fingerprint,
+        np.uint32(0) if reference is None else reference.fingerprint,
+        len(x),
+        logits_shape(net)[-1],
+        net._digest,
+        scores.witness.dtype,
+    )
+    return sample if weights.is_traced else to_device(sample, scores.witness.dtype)

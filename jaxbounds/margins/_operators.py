@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxbounds._base import Status, as_float, flag, log_sum, traced_number
+from jaxbounds._base import Status, as_float, flag, jit_in_jax, log_sum, on_host_if_known, traced_number, xp
 from jaxbounds.margins._labels import as_labels, class_indices
 
 
@@ -28,7 +29,11 @@ def margin(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
       >>> jb.margin([[1.0, 3.0, 2.0], [4.0, 0.0, 1.0]], [0, 0]).tolist()
       [-2.0, 3.0]
     """
-    logits, labels = as_float(logits), as_labels(labels)
+    return _margins(as_float(logits), as_labels(labels))
+
+
+@jax.jit
+def _margins(logits: jax.Array, labels: jax.Array) -> jax.Array:
     if logits.ndim == 0 or (logits.ndim == 1 and labels.ndim > 0):
         logits = logits[..., None]
     return margins_at(logits, class_indices(labels, logits.shape[:-1], logits.shape[-1]))
@@ -74,16 +79,16 @@ def _others(logits: jax.Array, indices: jax.Array) -> jax.Array:
 
 def counted_mean(values: jax.Array, counted: jax.Array, axis: int | None = None) -> jax.Array:
     """NaN where nothing counts."""
-    return jnp.where(counted, values, 0).sum(axis) / counted.sum(axis).astype(values.dtype)
+    return xp.where(counted, values, 0).sum(axis) / counted.sum(axis).astype(values.dtype)
 
 
-@jax.jit
+@jit_in_jax()
 def default_margin(margins: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The γ below which lie the errors and one further percent, and a status. NaN does not count."""
     margins = margins.ravel()
-    count, finite = jnp.sum(~jnp.isnan(margins)), jnp.sum(margins < jnp.inf)
-    chosen = jnp.sort(margins)[jnp.minimum((margins <= 0).sum() + count // 100, finite - 1)]
-    return chosen, flag((count > 0) & ~((chosen > 0) & (chosen < jnp.inf)), Status.NO_POSITIVE_MARGIN)
+    count, finite = xp.sum(~xp.isnan(margins)), xp.sum(margins < np.inf)
+    chosen = xp.sort(margins)[xp.minimum((margins <= 0).sum() + count // 100, finite - 1)]
+    return chosen, flag((count > 0) & ~((chosen > 0) & (chosen < np.inf)), Status.NO_POSITIVE_MARGIN)
 
 
 def _checked_margins(margins: ArrayLike) -> jax.Array:
@@ -103,9 +108,13 @@ def ramp_risk(margins: ArrayLike, margin: ArrayLike) -> jax.Array:
       >>> float(jb.ramp_risk([-1.0, 1.0, 2.0, 5.0], 2.0))
       0.375
     """
-    margins, margin = _checked_margins(margins), traced_number("margin", margin)
-    risk = jnp.clip(1 - margins / margin, 0, 1).mean(-1)
-    return jnp.where((margin > 0) & ~jnp.isnan(margins).any(-1), risk, jnp.nan)
+    return mean_ramp(_checked_margins(margins), traced_number("margin", margin))
+
+
+@on_host_if_known
+def mean_ramp(margins: jax.Array, margin: jax.Array) -> jax.Array:
+    risk = xp.clip(1 - margins / margin, 0, 1).mean(-1)
+    return xp.where((margin > 0) & ~xp.isnan(margins).any(-1), risk, np.nan)
 
 
 def margin_error(margins: ArrayLike, margin: ArrayLike = 0.0) -> jax.Array:
@@ -118,8 +127,11 @@ def margin_error(margins: ArrayLike, margin: ArrayLike = 0.0) -> jax.Array:
       >>> float(jb.margin_error([-1.0, 1.0, 2.0, 5.0], 2.0))
       0.75
     """
-    margins = _checked_margins(margins)
-    is_zero = not isinstance(margin, jax.core.Tracer) and jnp.ndim(margin) == 0 and float(margin) == 0  # type: ignore[arg-type]
-    threshold = jnp.float32(0) if is_zero else traced_number("margin", margin)
+    is_zero = not isinstance(margin, jax.core.Tracer) and np.ndim(margin) == 0 and float(margin) == 0  # type: ignore[arg-type]
+    return _share_at_most(_checked_margins(margins), np.float32(0) if is_zero else traced_number("margin", margin))
+
+
+@on_host_if_known
+def _share_at_most(margins: jax.Array, threshold: jax.Array) -> jax.Array:
     share = (margins <= threshold).sum(-1).astype(margins.dtype) / margins.shape[-1]
-    return jnp.where((threshold >= 0) & ~jnp.isnan(margins).any(-1), share, jnp.nan)
+    return xp.where((threshold >= 0) & ~xp.isnan(margins).any(-1), share, np.nan)

@@ -8,30 +8,36 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxbounds._base import Chunks, Claim, Estimate, Params, UnsupportedError, as_float, even_size, filtered_jit
-from jaxbounds.margins._labels import checked_targets, logits_shape, require_signed_logit
-from jaxbounds.margins._observe import checked_examples, observe
-from jaxbounds.margins._operators import margins_at
-from jaxbounds.margins._pass import largest_chunk
-from jaxbounds.network import Examples, Leaves, Net, entries_of
+from jaxbounds._base import (
+    Claim,
+    Estimate,
+    Folded,
+    Params,
+    UnsupportedError,
+    as_float,
+    even_size,
+    filtered_jit,
+    fold,
+    is_traced,
+    on_host_if_known,
+    to_device,
+)
+from jaxbounds.margins._example import UNDECIDED, classes_of
+from jaxbounds.margins._labels import Targets, checked_targets, logits_shape
+from jaxbounds.margins._observe import checked_examples
+from jaxbounds.margins._pass import Plan, pass_status, plan_for, score_rows
+from jaxbounds.network import Examples, Leaves, Net, bind, entries_of
 
-UNDECIDED = -1
 _BLOCK_ENTRIES = 2**23
 
 
-def classes_of(net: Net, logits: jax.Array) -> jax.Array:
-    """The class at each position of a batch, or `UNDECIDED` for a tie or NaN."""
-    require_signed_logit(net)
-    logits = as_float(logits).reshape(len(logits), *logits_shape(net))
-    best = (logits[..., 0] > 0 if logits.shape[-1] == 1 else logits.argmax(-1)).astype(jnp.int32)
-    return jnp.where(margins_at(logits, best) > 0, best, UNDECIDED)
+@np.errstate(all="ignore")
+def _classes(net: Net, leaves: Leaves, x: Examples, plan: Plan) -> tuple[Any, jax.Array]:
+    scores = score_rows(net, leaves, x, Targets(), plan)[0]
+    return scores.classes, pass_status(bind(net, leaves), x, Targets(), scores, plan)
 
 
-@filtered_jit
-def _classes(net: Net, leaves: Leaves, x: Examples, largest: int) -> jax.Array:
-    weights, chunks = net._graph.compute_weights(leaves), Chunks(len(x), largest)
-    each = lax.map(lambda start: classes_of(net, net._graph.logits(weights, chunks.take(x, start))), chunks.starts)
-    return chunks.join(each)
+_traced_classes = filtered_jit(_classes)
 
 
 @filtered_jit
@@ -50,8 +56,8 @@ def _noisy_classes(net: Net, mean: Leaves, scale: Leaves, groups: Examples, keys
 def predictions(net: Net, params: Params, x: Any, *, batch_size: int | None = None) -> tuple[jax.Array, jax.Array]:
     """Gives the class that the net predicts at each position, or −1 for a tie, and the status of `observe`."""
     x, leaves = checked_examples(net, x), net._graph.layout.match(params)
-    status = observe(net, leaves, x, None, batch_size=batch_size).status
-    return _classes(net, leaves, x, largest_chunk(net, batch_size)), status
+    arguments = net, leaves, x, plan_for(net, len(x), batch_size)._replace(classes=True)
+    return _traced_classes(*arguments) if is_traced(arguments) else to_device(_classes(*arguments))
 
 
 def noisy_predictions(net: Net, mean: Params, scale: Params, x: Any, rows: np.ndarray, key: jax.Array) -> np.ndarray:
@@ -60,13 +66,13 @@ def noisy_predictions(net: Net, mean: Params, scale: Params, x: Any, rows: np.nd
     `rows` holds indices of examples, [draws, examples in a draw]. Each of its rows gets weights of its own.
     """
     x, (mean, scale) = checked_examples(net, x), map(net._graph.layout.match, (mean, scale))
-    size, keys = (
-        even_size(len(rows), _BLOCK_ENTRIES // (rows.shape[1] * entries_of(x))),
-        jax.random.split(key, len(rows)),
-    )
-    blocks = (np.minimum(np.arange(start, start + size), len(rows) - 1) for start in range(0, len(rows), size))
-    parts = [np.asarray(_noisy_classes(net, mean, scale, x[rows[block]], keys[block])) for block in blocks]
-    return np.concatenate(parts)[: len(rows)]
+    size = even_size(len(rows), _BLOCK_ENTRIES // (rows.shape[1] * entries_of(x)))
+    keys = jax.random.split(key, len(rows))
+
+    def visit(draws: np.ndarray, _: Any) -> Folded:
+        return Folded(_noisy_classes(net, mean, scale, x[rows[draws]], keys[draws]))
+
+    return fold(visit, np.arange(len(rows)), size).rows
 
 
 def class_labels(net: Net, x: Any, y: Any) -> np.ndarray:
@@ -109,7 +115,12 @@ def disagreement(
     theirs, their_status = predictions(other_net or net, other, x, batch_size=batch_size)
     if logits_shape(net) != logits_shape(other_net or net):
         raise UnsupportedError("the two nets have outputs of different shapes, so their classes cannot be compared")
-    each = ((ours != theirs) | (ours == UNDECIDED)).reshape(len(ours), -1).astype(jnp.float32).mean(1)
+    return _disagreement(ours, theirs, status, their_status)
+
+
+@on_host_if_known
+def _disagreement(ours: jax.Array, theirs: jax.Array, *statuses: jax.Array) -> Estimate:
+    each = ((ours != theirs) | (ours == UNDECIDED)).reshape(len(ours), -1).astype(np.float32).mean(1)
     claim = Claim("disagreement", "Jiang, Nagarajan, Baek, Kolter 2022", "restated")
     terms = {"standard_error": each.std() / len(each) ** 0.5}
-    return Estimate(each.mean(), status | their_status, terms, claim)._flagged(0)
+    return Estimate(each.mean(), statuses[0], terms, claim)._flagged(statuses[1])

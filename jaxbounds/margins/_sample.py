@@ -5,93 +5,36 @@ import math
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxbounds._base import (
+    MissingGainsError,
     Printable,
     Report,
     Status,
     UnsupportedError,
-    as_float,
     describe,
     flag,
     is_concrete,
-    log_norm,
-    log_sum,
     number,
+    on_host_if_known,
+    precise,
     raise_if_flagged,
-    safe_log,
-    unit_scale,
+    xp,
 )
+from jaxbounds.margins._accumulators import ACTIVATIONS, INPUT_NORM, LARGEST_ENTRY, LARGEST_INPUT, PATCHES
 from jaxbounds.margins._example import Slopes
 from jaxbounds.margins._operators import counted_mean, default_margin
 from jaxbounds.network import Kernels
 
-POWERS = (2, 3, 4, 5, 6, 11, np.inf)
-"""The q for which the inputs' ℓ_q norms are kept: the duals of p = 2, 3/2, 4/3, 5/4, 6/5, 11/10 and 1."""
-
-
-class InputNorms(NamedTuple):
-    """Logarithms of norms of the inputs, which are the same for every checkpoint.
-
-    Attributes:
-      by_power: (Σ_x ‖x‖_q²)^{1/2} for each q of `POWERS`; the first is the Frobenius norm.
-      by_power_with_one: The same for the inputs (x, 1).
-      columns: Each input coordinate's ℓ₂ norm over the sample.
-      largest: max ‖x‖₂.
-      largest_entry: max |x_j|.
-    """
-
-    by_power: jax.Array
-    by_power_with_one: jax.Array
-    columns: jax.Array
-    largest: jax.Array
-    largest_entry: jax.Array
-
-    @classmethod
-    def of(cls, rows: jax.Array, counted: jax.Array) -> "InputNorms":
-        """Of the rows of a matrix at which `counted` is true."""
-        rows = jnp.where(counted[:, None], rows, 0)
-        scale = unit_scale(rows, 1)
-        unit = jnp.abs(rows / scale)
-        finite = np.array(POWERS[:-1])
-        sums = jnp.stack([*((unit ** int(q)).sum(1) for q in finite), unit.max(1)])
-        roots = jnp.asarray(np.append(finite, 1)[:, None], rows.dtype)
-        logs = safe_log(sums) / roots + jnp.log(scale.T)
-        # ‖(x, 1)‖_q is max(‖x‖_q, 1) times (1 + the smaller over the larger, to the power q)^{1/q}.
-        excess = jnp.log1p(jnp.exp(-roots * jnp.abs(logs))) / roots * np.isfinite(POWERS)[:, None].astype(rows.dtype)
-        with_one = jnp.where(counted, jnp.maximum(logs, 0) + excess, -jnp.inf)
-        by_power, by_power_with_one = log_sum(jnp.stack([logs, with_one]), 2, power=2)
-        return cls(by_power, by_power_with_one, log_norm(rows, 0), logs[0].max(), logs[-1].max())
-
-    @staticmethod
-    def merging_powers() -> tuple[float, ...]:
-        """For each field, the p for which the whole sample's figure is the ℓ_p norm of its parts'."""
-        return 2, 2, 2, np.inf, np.inf
-
-
-class LayerNorms(NamedTuple):
-    """Logarithms of norms of what the layers read.
-
-    Attributes:
-      activations: The Frobenius norm over the sample, [layers].
-      patches: The largest norm of one patch, [layers].
-      reference_hidden: For a net of two layers, the Frobenius norm of the second one's input at the reference.
-    """
-
-    activations: jax.Array
-    patches: jax.Array
-    reference_hidden: jax.Array
-
-    @staticmethod
-    def merging_powers() -> tuple[float, ...]:
-        return 2, np.inf, 2
+_exp = on_host_if_known(xp.exp)
+_count = on_host_if_known(lambda flags: flags.sum(-1, np.int32))
+_log = on_host_if_known(lambda count, like: xp.log(count.astype(like.dtype)))
 
 
 def _exponential(log: Any) -> Any:
-    return property(lambda sample: jnp.exp(log.fget(sample)), doc=f"The exponential of `{log.fget.__name__}`.")
+    return property(lambda sample: _exp(log.fget(sample)), doc=f"The exponential of `{log.fget.__name__}`.")
 
 
 @jax.tree_util.register_dataclass
@@ -113,39 +56,40 @@ class Sample(Printable):
     status: jax.Array
     _counted: jax.Array | None
     _slopes: Slopes | None
-    _inputs: InputNorms
-    _layers: LayerNorms
-    _gram: jax.Array | None
-    _fingerprint: jax.Array
-    _reference_fingerprint: jax.Array
+    _totals: dict[str, jax.Array]
+    _fingerprint: Any
+    _reference_fingerprint: Any
     size: int = dataclasses.field(metadata={"static": True})
     _logits: int = dataclasses.field(metadata={"static": True})
     _net_digest: str = dataclasses.field(metadata={"static": True})
+    _dtype: Any = dataclasses.field(metadata={"static": True})
 
     @property
     def draws(self) -> Any:
         """The n of every rate and bound: the examples, or as an array the sequences that have a counted position."""
-        return self.size if self._counted is None else self._counted.sum(-1, jnp.int32)
+        return self.size if self._counted is None else _count(self._counted)
 
     @property
     def log_draws(self) -> Any:
         """ln n."""
-        return math.log(self.size) if self._counted is None else jnp.log(self.draws.astype(self._inputs.largest.dtype))
+        return math.log(self.size) if self._counted is None else _log(self.draws, self.log_input_norm)
 
+    @on_host_if_known
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean over the draws, of a number for each example or each margin. It is NaN if the sample is flagged.
 
         A sequence counts once, with the mean over its counted positions.
         """
-        values = as_float(values).reshape(*self.status.shape, self.size, -1)
+        values = precise(values).reshape(*self.status.shape, self.size, -1)
         if self._counted is None:
             mean = values.mean((-2, -1))
         else:
-            counted = ~jnp.isnan(labelled_margins(self)).reshape(*values.shape[:-1], -1)
-            mean = counted_mean(counted_mean(jnp.broadcast_to(values, counted.shape), counted, -1), self._counted, -1)
-        return jnp.where(self.status == 0, mean, jnp.nan)
+            counted = ~xp.isnan(labelled_margins(self)).reshape(*values.shape[:-1], -1)
+            mean = counted_mean(counted_mean(xp.broadcast_to(values, counted.shape), counted, -1), self._counted, -1)
+        return xp.where(self.status == 0, mean, np.nan)
 
     @property
+    @on_host_if_known
     def error(self) -> jax.Array:
         """The `mean` share of margins that are not positive."""
         margins = labelled_margins(self)
@@ -161,27 +105,27 @@ class Sample(Printable):
     @property
     def log_input_norm(self) -> jax.Array:
         """ln ‖X‖, where ‖X‖ is the Frobenius norm of all the inputs."""
-        return self._inputs.by_power[..., 0]
+        return self._totals[INPUT_NORM.name]
 
     @property
     def log_max_input_norm(self) -> jax.Array:
         """ln B, where B is the largest ℓ₂ norm of an input."""
-        return self._inputs.largest
+        return self._totals[LARGEST_INPUT.name]
 
     @property
     def log_max_input_entry(self) -> jax.Array:
         """ln B∞, where B∞ is the largest magnitude of an input's entry."""
-        return self._inputs.largest_entry
+        return self._totals[LARGEST_ENTRY.name]
 
     @property
     def log_activation_norms(self) -> jax.Array:
         """For each layer, ln of the Frobenius norm of its inputs over the whole sample."""
-        return self._layers.activations
+        return self._totals[ACTIVATIONS.name]
 
     @property
     def log_patch_norms(self) -> jax.Array:
         """For each layer, ln of the largest ℓ₂ norm of a patch that it reads; if dense, of one example's input."""
-        return self._layers.patches
+        return self._totals[PATCHES.name]
 
     input_norm = _exponential(log_input_norm)
     max_input_norm = _exponential(log_max_input_norm)
@@ -199,14 +143,16 @@ class Sample(Printable):
         if not is_concrete(self):
             return Report(title)
         if np.ndim(self.status):
-            return Report(f"{title} for {self.status.size} checkpoints, {np.count_nonzero(self.status)} flagged")
+            return Report(
+                f"{title} for {self.status.size} checkpoints, {np.count_nonzero(np.asarray(self.status))} flagged"
+            )
         if self.status:
             return Report(f"{title}: {describe(self.status)}")
         figures = {"input norm": self.input_norm, "max input norm": self.max_input_norm}
         if self.losses is not None:
             figures = {"loss": self.loss, **figures}
         if self.margins is not None:
-            figures = {"error": self.error, "median margin": jnp.nanmedian(self.margins), **figures}
+            figures = {"error": self.error, "median margin": np.nanmedian(np.asarray(self.margins)), **figures}
         return Report(f"{title}: " + ", ".join(f"{k} {number(v)}" for k, v in figures.items()))
 
 
@@ -231,10 +177,50 @@ def sample_status(sample: Sample, weights: Kernels) -> jax.Array:
     return sample.status | weights.status | flag(sample._fingerprint != weights.fingerprint, Status.WRONG_SAMPLE)
 
 
-@jax.jit
+@on_host_if_known
 def choose_margin(sample: Sample, margin: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
     """Gives γ and a status. By default γ has the errors, and one further percent of the sample, below it."""
     if margin is not None:
-        given = as_float(margin)
-        return given, flag(~((given > 0) & jnp.isfinite(given)), Status.BAD_OPTION)
+        given = precise(margin)
+        return given, flag(~((given > 0) & xp.isfinite(given)), Status.BAD_OPTION)
     return default_margin(labelled_margins(sample))
+
+
+class MeasuredGains(NamedTuple):
+    """Logarithms, with a row for each example. The row of a sequence with no counted position is −inf.
+
+    The gradients are of the example's margin, of a sequence's mean margin, or for regression of the loss.
+
+    Attributes:
+      reads: a_i(x), the ℓ₂ norm of each layer's input, [n, layers].
+      gradients: g_i(x), the ℓ₂ norm of the gradient at each layer's output, [n, layers].
+      input_gradients: The ℓ₂ norm of the gradient at the input, [n]; None if the input is tokens.
+      margin_gain: A gradient's norm less this is at most the worst-case gain to the logits: ln √2 for a margin
+        between two logits, and otherwise 0.
+    """
+
+    reads: jax.Array
+    gradients: jax.Array
+    input_gradients: jax.Array | None
+    margin_gain: float
+
+
+def measured_gains(sample: Sample) -> MeasuredGains:
+    """Gives what `observe(gains=True)` measured on each example. `evaluate` measures it for a column that calls this.
+
+    Returns:
+      The logarithms `reads` and `gradients`, [n, layers], of the norms of each layer's input and of the margin's
+      gradient at its output; `input_gradients`, [n], or None for tokens; and `margin_gain`, the logarithm of the
+      margin's own Lipschitz constant.
+    """
+    if sample._slopes is None:
+        raise MissingGainsError("this needs measured gains, but the sample has none; call observe(..., gains=True)")
+
+    def counted(logs: jax.Array) -> jax.Array:
+        if (flags := sample._counted) is None:
+            return logs
+        return xp.where(flags.reshape(flags.shape + (1,) * (logs.ndim - flags.ndim)), logs, -np.inf)
+
+    between_logits = sample.margins is not None and sample._logits > 1
+    reads, gradients, input_gradients = jax.tree.map(counted, sample._slopes)
+    return MeasuredGains(reads, gradients, input_gradients, math.log(2) / 2 if between_logits else 0.0)

@@ -3,26 +3,27 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 
 from jaxbounds.extend import (
     Measure,
     Reference,
     Weights,
-    formula,
     gains,
+    host_formula,
     is_dense_chain,
     log_sum,
     measure,
     operations,
     rounding_allowance,
     safe_log,
+    xp,
 )
 
 SOURCE = "Bartlett, Foster, Telgarsky 2017, arXiv 1706.08498"
 
 
-@formula(name="measures.lipschitz")
+@host_formula("measures.lipschitz")
 def lipschitz(weights: Weights, *, upper: bool = False) -> Measure:
     """Limits how far the logits can move when the input moves.
 
@@ -51,11 +52,11 @@ def lipschitz(weights: Weights, *, upper: bool = False) -> Measure:
     mark: Any = "printed" if is_dense_chain(weights.net) else "derived"
     result = measure(log_value=log_value, terms={"spectral_norm": norms}, source=SOURCE, mark=mark)
     # A product below the float range would otherwise come out as 0.
-    least = jnp.where(log_value == -jnp.inf, 0, jnp.finfo(norms.dtype).tiny)
-    return dataclasses.replace(result, value=jnp.maximum(result.value, least)) if upper else result
+    least = xp.where(log_value == -np.inf, 0, float(np.finfo(weights.dtype).tiny))
+    return dataclasses.replace(result, value=xp.maximum(result.value, least)) if upper else result
 
 
-@formula(name="measures.spectral_complexity")
+@host_formula("measures.spectral_complexity")
 def spectral_complexity(weights: Weights, *, reference: Reference = None, entrywise: bool = False) -> Measure:
     """Measures the complexity by which the weights enter Bartlett 2017's bound.
 

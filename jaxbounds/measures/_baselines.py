@@ -1,12 +1,11 @@
 """Measures that the papers compare against."""
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds.extend import Measure, Reference, Weights, formula, log_sum, measure
+from jaxbounds.extend import Measure, Reference, Weights, host_formula, log_sum, measure, outline, xp
 
 
-@formula(name="measures.distance")
+@host_formula("measures.distance")
 def distance(weights: Weights, *, reference: Reference = None) -> Measure:
     """Measures how far training has moved the weights.
 
@@ -26,7 +25,7 @@ def distance(weights: Weights, *, reference: Reference = None) -> Measure:
       >>> print(f"{jb.measures.distance(net, params, reference='identity').value:.3f}")
       5.000
     """
-    frozen = np.array([layer.frozen for layer in weights.layers])
-    logs = jnp.where(frozen, -jnp.inf, weights.minus(reference).log_group_norms(2, 2))
+    frozen = np.array([layer.frozen for layer in outline(weights.net)])
+    logs = xp.where(frozen, -np.inf, weights.minus(reference).log_group_norms(2, 2))
     source = "Neyshabur, Li, Bhojanapalli, LeCun, Srebro 2018, arXiv 1805.12076"
     return measure(log_value=log_sum(logs, power=2), terms={"log_distance": logs}, source=source, mark="restated")

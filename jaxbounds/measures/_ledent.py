@@ -1,15 +1,24 @@
 """Schatten quasi-norms and ranks of a network's layers, after Ledent, Alves and Lei (2025)."""
 
 import jax
-import jax.numpy as jnp
 
-from jaxbounds import linalg
-from jaxbounds.extend import Measure, Weights, checked_number, formula, log_norm, measure, safe_log, without_noise
+from jaxbounds.extend import (
+    Measure,
+    Weights,
+    checked_number,
+    filter_norms,
+    host_formula,
+    log_norm,
+    measure,
+    safe_log,
+    without_noise,
+    xp,
+)
 
 SOURCE = "Ledent, Alves, Lei 2025, arXiv 2510.21945"
 
 
-@formula(name="measures.schatten_product")
+@host_formula("measures.schatten_product")
 def schatten_product(weights: Weights, *, p: float = 1.0, rank_tolerance: float | None = None) -> Measure:
     """Measures the size of the weights in a way that favours layers of low rank.
 
@@ -36,7 +45,7 @@ def schatten_product(weights: Weights, *, p: float = 1.0, rank_tolerance: float 
     return measure(log_value=logs.sum(), terms={"log_schatten_norm": logs}, source=SOURCE, mark="restated")
 
 
-@formula(mask_arrays=False)
+@host_formula(mask_arrays=False)
 def stable_ranks(weights: Weights) -> jax.Array:
     """Counts roughly how many of each layer's singular values are large.
 
@@ -51,11 +60,10 @@ def stable_ranks(weights: Weights) -> jax.Array:
       >>> print(f"{jb.stable_ranks(net, params)[0]:.3f}")
       1.250
     """
-    largest = weights.each(lambda kernel, _: linalg.spectral_norm(kernel.T) if kernel.ndim == 2 else abs(kernel).max())
-    return _ratio(weights.log_group_norms(2, 2), largest, 2)
+    return _ratio(weights.log_group_norms(2, 2), filter_norms(weights), 2)
 
 
-@formula(mask_arrays=False)
+@host_formula(mask_arrays=False)
 def soft_ranks(weights: Weights, *, p: float = 1.0, rank_tolerance: float | None = None) -> jax.Array:
     """Counts each layer's large singular values, smoothly.
 
@@ -74,4 +82,4 @@ def _log_schatten_norms(weights: Weights, p: float, rank_tolerance: float | None
 
 
 def _ratio(log_norms: jax.Array, divisors: jax.Array, p: float) -> jax.Array:
-    return jnp.exp(p * (log_norms - safe_log(jnp.where(divisors == 0, 1, divisors))))
+    return xp.exp(p * (log_norms - safe_log(xp.where(divisors == 0, 1, divisors))))

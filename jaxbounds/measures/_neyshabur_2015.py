@@ -2,12 +2,20 @@
 
 from typing import NamedTuple
 
-from jaxbounds.extend import Measure, Weights, checked_number, formula, log_sum, measure, whole_number
+from jaxbounds.extend import (
+    Measure,
+    Weights,
+    checked_number,
+    host_formula,
+    log_sum,
+    measure,
+    whole_number,
+)
 
 SOURCE = "Neyshabur, Tomioka, Srebro 2015, arXiv 1503.00036"
 
 
-@formula(name="measures.group_norm_product")
+@host_formula("measures.group_norm_product")
 def group_norm_product(weights: Weights, *, p: float = 2, q: float = 2) -> Measure:
     """Measures the size of the weights in a way that rescaling whole layers does not change.
 
@@ -36,7 +44,7 @@ def group_norm_product(weights: Weights, *, p: float = 2, q: float = 2) -> Measu
     return measure(log_value=logs.sum(), terms={"log_group_norm": logs}, source=SOURCE, mark="printed")
 
 
-@formula(name="measures.group_norm")
+@host_formula("measures.group_norm")
 def group_norm(weights: Weights, *, p: float = 2, q: float = 2) -> Measure:
     """Measures the size of all the weights together, unit by unit.
 
@@ -57,7 +65,7 @@ def group_norm(weights: Weights, *, p: float = 2, q: float = 2) -> Measure:
     return measure(log_value=log_sum(logs, power=q), terms={"log_group_norm": logs}, source=SOURCE, mark="printed")
 
 
-@formula(name="measures.path_norm")
+@host_formula("measures.path_norm")
 def path_norm(weights: Weights, *, p: float = 2) -> Measure:
     """Measures the size of the weights in a way that rescaling single units does not change.
 

@@ -1,12 +1,19 @@
 """The per-unit figures of Neyshabur, Li, Bhojanapalli, LeCun and Srebro (2018)."""
 
 import jax
-import jax.numpy as jnp
 
-from jaxbounds.extend import Reference, Weights, dense_chain, formula, log_norm
+from jaxbounds.extend import (
+    Reference,
+    Weights,
+    dense_chain,
+    host_formula,
+    log_norm,
+    of_matrix,
+    xp,
+)
 
 
-@formula
+@host_formula()
 def unit_capacities(weights: Weights, *, reference: Reference = None) -> jax.Array:
     """Tells how much each hidden unit of a two-layer net has learned.
 
@@ -34,10 +41,10 @@ def unit_capacities(weights: Weights, *, reference: Reference = None) -> jax.Arr
     """
     chain = dense_chain(weights.net)
     chain.require_two_layers()
-    return jnp.exp(log_norm(chain.matrix(weights.minus(reference), 0), 1))
+    return xp.exp(of_matrix(log_norm, chain, weights.minus(reference), 0, axis=1))
 
 
-@formula
+@host_formula()
 def unit_impacts(weights: Weights) -> jax.Array:
     """Tells how strongly each hidden unit of a two-layer net acts on the logits.
 
@@ -57,4 +64,4 @@ def unit_impacts(weights: Weights) -> jax.Array:
     """
     chain = dense_chain(weights.net)
     chain.require_two_layers()
-    return jnp.exp(log_norm(chain.matrix(weights, 1), 0))
+    return xp.exp(of_matrix(log_norm, chain, weights, 1, axis=0))

@@ -2,10 +2,14 @@
 
 import jax
 
-from jaxbounds.extend import Weights, formula
+from jaxbounds.extend import (
+    Weights,
+    host_formula,
+    outline,
+)
 
 
-@formula(mask_arrays=False)
+@host_formula(mask_arrays=False)
 def spectral_norms(weights: Weights, *, upper: bool = False) -> jax.Array:
     """The operator norm of each layer as it is applied, with batch norm and other scales folded in.
 
@@ -27,7 +31,7 @@ def spectral_norms(weights: Weights, *, upper: bool = False) -> jax.Array:
     return weights.upper_norms if upper else weights.norms
 
 
-@formula(mask_arrays=False)
+@host_formula(mask_arrays=False)
 def singular_values(weights: Weights) -> tuple[jax.Array, ...]:
     """The singular values of each layer's filter matrix, in descending order.
 
@@ -37,4 +41,4 @@ def singular_values(weights: Weights) -> tuple[jax.Array, ...]:
     Returns:
       One array a layer, in the order of `net.layer_names`.
     """
-    return tuple(weights.singular_values[i, : min(layer.kernel.shape)] for i, layer in enumerate(weights.layers))
+    return tuple(weights.singular_values[i, : min(layer.kernel.shape)] for i, layer in enumerate(outline(weights.net)))

@@ -1,15 +1,21 @@
 """The shape of the layers' spectra, after Martin, Peng and Mahoney (2021)."""
 
 import jax
-import jax.numpy as jnp
-from jax.scipy.special import entr
 
-from jaxbounds.extend import Measure, Weights, formula, measure, require
+from jaxbounds.extend import (
+    Measure,
+    Weights,
+    host_formula,
+    measure,
+    outline,
+    require,
+    xp,
+)
 
 _SOURCE = "Martin, Peng, Mahoney 2021, as WeightWatcher computes it"
 
 
-@formula(name="measures.power_law_exponent")
+@host_formula("measures.power_law_exponent")
 def power_law_exponent(weights: Weights) -> Measure:
     """Measures how heavy-tailed the spectra are: the mean over layers of `linalg.power_law_exponent`. Mark: restated.
 
@@ -22,7 +28,7 @@ def power_law_exponent(weights: Weights) -> Measure:
     return _mean(weights, weights.power_laws.exponent)
 
 
-@formula(name="measures.weighted_exponent")
+@host_formula("measures.weighted_exponent")
 def weighted_exponent(weights: Weights) -> Measure:
     """Compares networks by their spectra alone, as WeightWatcher does.
 
@@ -31,21 +37,21 @@ def weighted_exponent(weights: Weights) -> Measure:
     α and the layers that count are those of `power_law_exponent`. The value may be negative.
     """
     fits = weights.power_laws
-    weighted = fits.exponent * 2 * jnp.log10(fits.largest)
+    weighted = fits.exponent * 2 * xp.log10(fits.largest)
     return _mean(weights, weighted, weighted_exponent=weighted)
 
 
 def _mean(weights: Weights, values: jax.Array, **terms: jax.Array) -> Measure:
-    sizes = [layer.taps * min(layer.units, layer.fan_in // layer.taps) for layer in weights.layers]
+    sizes = [layer.taps * min(layer.units, layer.fan_in // layer.taps) for layer in outline(weights.net)]
     require(max(sizes) >= 10, "a layer with at least ten singular values", f"the most that one has is {max(sizes)}")
     fits = weights.power_laws
     terms = {"exponent": fits.exponent, **terms, "distance": fits.distance}
-    fitted = ~jnp.isnan(values)
-    mean = jnp.where(fitted, values, 0).sum() / fitted.sum().astype(values.dtype)
+    fitted = ~xp.isnan(values)
+    mean = xp.where(fitted, values, 0).sum() / fitted.sum().astype(values.dtype)
     return measure(mean, terms=terms, source=_SOURCE, mark="restated")
 
 
-@formula(mask_arrays=False)
+@host_formula(mask_arrays=False)
 def effective_ranks(weights: Weights) -> jax.Array:
     """Counts the directions that each layer really uses: exp of the entropy of σ_j/Σσ. It is 0 for a zero matrix.
 
@@ -59,6 +65,6 @@ def effective_ranks(weights: Weights) -> jax.Array:
       Roy, Vetterli, The effective rank: a measure of effective dimensionality, 2007.
     """
     values = weights.singular_values
-    scaled = values / jnp.where(values[:, :1] == 0, 1, values[:, :1])
-    shares = scaled / jnp.maximum(scaled.sum(1, keepdims=True), 1)
-    return jnp.where(values[:, 0] == 0, 0, jnp.exp(entr(jnp.where(shares == 0, 1, shares)).sum(1)))
+    scaled = values / xp.where(values[:, :1] == 0, 1, values[:, :1])
+    shares = scaled / xp.maximum(scaled.sum(1, keepdims=True), 1)
+    return xp.where(values[:, 0] == 0, 0, xp.exp(-(shares * xp.log(xp.where(shares == 0, 1, shares))).sum(1)))

@@ -1,11 +1,12 @@
 """The graph of a network, its effective weights and its gains."""
 
 from jaxbounds.network._access import arrays_of, layers_of, leaves_of, paths_of, tree_of, with_arrays
+from jaxbounds.network._alike import figures, known_call
 from jaxbounds.network._arithmetic import Activation, Add, Bias, Mask, Scale, Shift
 from jaxbounds.network._gains import gains, log_radii
 from jaxbounds.network._graph import Graph, Node, Original
 from jaxbounds.network._inputs import Examples, Inputs, as_rows, entries_of, input_tree, named_inputs
-from jaxbounds.network._kernels import IDENTITY, Kernels, Stack, TreeKernels, bind, match_reference
+from jaxbounds.network._kernels import IDENTITY, Kernels, bind, match_reference
 from jaxbounds.network._layer import GraphLayer
 from jaxbounds.network._layout import Layout, Leaves
 from jaxbounds.network._net import Net, check_net
@@ -22,7 +23,17 @@ from jaxbounds.network._operations import (
     Take,
     Transpose,
 )
-from jaxbounds.network._operators import Conv, Dense, Diagonal, Embedding, Kind, Operator, filter_matrix
+from jaxbounds.network._operators import (
+    Conv,
+    Dense,
+    Diagonal,
+    Embedding,
+    Kind,
+    Operator,
+    filter_matrix,
+    matrix_norm,
+    singular_values,
+)
 from jaxbounds.network._paths import log_path_norms
 from jaxbounds.network._pooling import MaxPool, SumPool, Windows
 from jaxbounds.network._program import Step, Value, compute, constant, derive, steps_behind

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import as_float, log_add, safe_log
-from jaxbounds.network._operations import Operation, Shape
+from jaxbounds._base import as_float, log_add, safe_log, xp
+from jaxbounds.network._operations import Centred, Operation, Shape
 from jaxbounds.network._program import Value
 
 
 def log_weights(fixed: np.ndarray, p: float, like: jax.Array) -> jax.Array:
-    with np.errstate(divide="ignore"):
-        return jnp.asarray(p * np.log(np.abs(fixed)), like.dtype)
+    return p * safe_log(np.abs(fixed)).astype(like.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Activation(Operation):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Scale(Operation):
+class Scale(Centred):
     """Multiplies by a fixed array."""
 
     factor: np.ndarray
@@ -79,9 +78,6 @@ class Scale(Operation):
     @property
     def constants(self) -> tuple[np.ndarray, ...]:
         return (self.factor,)
-
-    def offset(self, shape: Shape) -> float:
-        return 0.0
 
     def apply(self, *inputs: jax.Array) -> jax.Array:
         x = as_float(inputs[0])
@@ -115,12 +111,9 @@ class Shift(Operation):
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
         return log_add(logs[0], log_weights(_finite_part(self.amount), p, logs[0]))
 
-    def units(self, units: np.ndarray) -> np.ndarray | None:
-        return None
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Bias(Operation):
+class Bias(Centred):
     """Adds learned numbers that belong to no layer: a class token, a table of positions, or a bias by itself.
 
     What it adds depends on the weights, so it is no part of `offset`: `log_radii` must be given its size.
@@ -138,18 +131,12 @@ class Bias(Operation):
     def reads(self) -> tuple[Value, ...]:
         return (self.amount,)
 
-    def offset(self, shape: Shape) -> float:
-        return 0.0
-
     def apply(self, *inputs: jax.Array) -> jax.Array:
         dtype = np.result_type(*(as_float(array).dtype for array in inputs))
         return inputs[0].astype(dtype) + inputs[1].astype(dtype)
 
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
-        return log_add(logs[0], p * safe_log(jnp.abs(logs[1])))
-
-    def units(self, units: np.ndarray) -> np.ndarray | None:
-        return None
+        return log_add(logs[0], p * safe_log(abs(logs[1])))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -171,10 +158,7 @@ class Mask(Operation):
         return jnp.where(self.kept, as_float(inputs[0]), self.fill)
 
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
-        return jnp.where(self.kept, logs[0], log_weights(_finite_part(np.array(self.fill)), p, logs[0]))
-
-    def units(self, units: np.ndarray) -> np.ndarray | None:
-        return None
+        return xp.where(self.kept, logs[0], log_weights(_finite_part(np.array(self.fill)), p, logs[0]))
 
 
 def _finite_part(fixed: np.ndarray) -> np.ndarray:
@@ -182,17 +166,11 @@ def _finite_part(fixed: np.ndarray) -> np.ndarray:
     return np.where(np.isneginf(fixed), 0, fixed)
 
 
-class Add(Operation):
+class Add(Centred):
     label, gain, max_gain, linear = "add", 1.0, 1.0, True
-
-    def offset(self, shape: Shape) -> float:
-        return 0.0
 
     def apply(self, *inputs: jax.Array) -> jax.Array:
         return functools.reduce(jnp.add, map(as_float, inputs))
 
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
         return log_add(*logs)
-
-    def units(self, units: np.ndarray) -> np.ndarray | None:
-        return None

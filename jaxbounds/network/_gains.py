@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import UnsupportedError, finite_or_zero, listed, log_add
+from jaxbounds._base import UnsupportedError, any_in_jax, finite_or_zero, jit_in_jax, listed, log_add, safe_log, xp
 from jaxbounds.network._graph import Graph
 from jaxbounds.network._net import Net
 
@@ -30,7 +30,7 @@ class Gains(NamedTuple):
     after_shifts: jax.Array
 
 
-@jax.jit
+@jit_in_jax()
 def gains(net: Net, log_norms: jax.Array) -> Gains:
     """How much a change can grow before each layer, after it, and through the whole net.
 
@@ -43,17 +43,16 @@ def gains(net: Net, log_norms: jax.Array) -> Gains:
       `after_shifts`, one for each of `Weights.shifts`.
     """
     graph = net._graph
-    node_gains = _node_gains(graph, log_norms)
-    nothing = jnp.full(len(graph.nodes), -jnp.inf, log_norms.dtype)
-    forward = _forward(graph, node_gains, nothing.at[0].set(0))
+    node_gains, wiring = _node_gains(graph, log_norms), _wiring(graph)
+    only_first = np.where(np.arange(len(graph.nodes)) == 0, 0, -np.inf).astype(log_norms.dtype)
+    forward = _propagate(only_first, wiring.sources, wiring.readers, node_gains[wiring.readers], wiring.powers)
     # Backwards every reader adds its share, also at a concatenation: a change made at one value reaches all of them.
-    sources, readers = _edges(graph)[::-1].T
-    backward = _propagate(nothing.at[-1].set(0), readers, sources, node_gains[readers], np.ones(len(readers)))
-    after, after_shifts = backward[_layer_nodes(graph)], backward[_shift_nodes(graph)]
-    return Gains(forward[_layer_sources(graph)], after, forward[-1], after_shifts)
+    readers, sources = wiring.readers[::-1], wiring.sources[::-1]
+    backward = _propagate(only_first[::-1], readers, sources, node_gains[readers], np.ones(len(readers)))
+    return Gains(forward[wiring.layer_inputs], backward[wiring.layers], forward[-1], backward[wiring.shifts])
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jit_in_jax("examples")
 def log_radii(
     net: Net,
     log_norms: jax.Array,
@@ -67,12 +66,10 @@ def log_radii(
     It holds for every network whose operator norms and ℓ₂ bias norms are at most the given ones. A net with
     `Weights.shifts` is refused unless their ℓ₂ norms are given too.
     """
-    graph = net._graph
-    node_gains = _node_gains(graph, log_norms)
-    with np.errstate(divide="ignore"):
-        fixed = np.log([node.operation.offset(node.shape) for node in graph.nodes])
-    log_positions = jnp.asarray(np.log([layer.positions for layer in graph.layers]), log_norms.dtype)
-    offsets = jnp.asarray(fixed, log_norms.dtype).at[_layer_nodes(graph)].set(log_bias_norms + log_positions / 2)
+    graph, dtype = net._graph, log_norms.dtype
+    node_gains, wiring = _node_gains(graph, log_norms), _wiring(graph)
+    log_positions = np.log([layer.positions for layer in graph.layers]).astype(dtype)
+    offsets = _replaced(wiring.log_offsets, wiring.layers, log_bias_norms + log_positions / 2)
     if graph.shifts:
         if log_shift_norms is None:
             names = listed([shift.name for shift in graph.shifts.values()])
@@ -80,38 +77,50 @@ def log_radii(
                 f"the net adds {names} outside its layers, which this does not pay for; bounds.spectral_margin does"
             )
         copies = [math.prod(graph.nodes[i].shape) / math.prod(shift.amount.shape) for i, shift in graph.shifts.items()]
-        offsets = offsets.at[_shift_nodes(graph)].set(log_shift_norms + np.log(copies).astype(offsets.dtype) / 2)
-    start = (offsets + float(np.log(examples)) / 2).at[0].set(log_input_radius.astype(log_norms.dtype))
-    return _forward(graph, node_gains, start)[_layer_sources(graph)]
+        offsets = _replaced(offsets, wiring.shifts, log_shift_norms + np.log(copies).astype(dtype) / 2)
+    start = xp.append(xp.asarray(log_input_radius, dtype), offsets[1:] + math.log(examples) / 2)
+    radii = _propagate(start, wiring.sources, wiring.readers, node_gains[wiring.readers], wiring.powers)
+    return radii[wiring.layer_inputs]
 
 
-def _layer_nodes(graph: Graph) -> np.ndarray:
-    return np.array([layer.node for layer in graph.layers])
+class _Wiring(NamedTuple):
+    """A graph as arrays.
+
+    Attributes:
+      sources: The node that each edge leaves. `readers` holds the one that it reaches, and `powers` how it joins there.
+      layers: The node of each layer. `layer_inputs` holds the one that it reads, and `shifts` that of each shift.
+      log_gains: Each node's gain, and `log_offsets` its ‖f(0)‖, but for what depends on the weights.
+    """
+
+    sources: np.ndarray
+    readers: np.ndarray
+    powers: np.ndarray
+    layers: np.ndarray
+    layer_inputs: np.ndarray
+    shifts: np.ndarray
+    log_gains: np.ndarray
+    log_offsets: np.ndarray
 
 
-def _shift_nodes(graph: Graph) -> np.ndarray:
-    return np.array(list(graph.shifts), np.int32)
+@functools.lru_cache(maxsize=8)
+def _wiring(graph: Graph) -> _Wiring:
+    edges = [(source, i, node.operation.joining_power) for i, node in enumerate(graph.nodes) for source in node.inputs]
+    layers = [(layer.node, graph.source(layer)) for layer in graph.layers]
+    fixed = [(node.operation.gain, node.operation.offset(node.shape)) for node in graph.nodes]
+    indices = *np.array(edges, np.int32).T, *np.array(layers, np.int32).T, np.array(list(graph.shifts), np.int32)
+    return _Wiring(*indices, *np.asarray(safe_log(np.array(fixed))).T)
 
 
-def _layer_sources(graph: Graph) -> np.ndarray:
-    return np.array([graph.source(layer) for layer in graph.layers])
-
-
-def _edges(graph: Graph) -> np.ndarray:
-    return np.array([(source, reader) for reader, node in enumerate(graph.nodes) for source in node.inputs])
+def _replaced(array: Any, places: np.ndarray, values: jax.Array) -> jax.Array:
+    """`array.at[places].set(values)`, for NumPy too."""
+    order = np.arange(len(array), dtype=np.int32)
+    order[places] = len(array) + np.arange(len(places))
+    return xp.concatenate([array.astype(values.dtype), values])[order]
 
 
 def _node_gains(graph: Graph, log_norms: jax.Array) -> jax.Array:
     graph.require_gains()
-    with np.errstate(divide="ignore"):
-        fixed = np.log([node.operation.gain for node in graph.nodes])
-    return jnp.asarray(fixed, log_norms.dtype).at[_layer_nodes(graph)].set(log_norms)
-
-
-def _forward(graph: Graph, node_gains: jax.Array, start: jax.Array) -> jax.Array:
-    sources, readers = _edges(graph).T
-    powers = np.array([graph.nodes[reader].operation.joining_power for reader in readers])
-    return _propagate(start, sources, readers, node_gains[readers], powers)
+    return _replaced(_wiring(graph).log_gains, _wiring(graph).layers, log_norms)
 
 
 def _split(logs: jax.Array) -> jax.Array:
@@ -122,9 +131,14 @@ def _split(logs: jax.Array) -> jax.Array:
 
 
 def _propagate(
-    start: jax.Array, origins: np.ndarray, targets: np.ndarray, edge_gains: jax.Array, powers: np.ndarray
+    start: Any, origins: np.ndarray, targets: np.ndarray, edge_gains: jax.Array, powers: np.ndarray
 ) -> jax.Array:
     """Edge by edge, target ← (target^p + (gain·origin)^p)^{1/p}. One loop, so that depth costs no compile time."""
+    if not any_in_jax([start, edge_gains]):
+        logs = start.copy()
+        for origin, target, gain, power in zip(origins, targets, edge_gains, powers, strict=True):
+            logs[target] = np.logaddexp(power * logs[target], power * (logs[origin] + gain)) / power
+        return logs
 
     def follow(state: jax.Array, edge: Any) -> tuple[jax.Array, None]:
         origin, target, gain, power = edge
@@ -134,5 +148,5 @@ def _propagate(
         rest = log_add(power * (held[0] - base + held[1]), power * (arriving[0] - base + arriving[1])) / power
         return state.at[target].set(jnp.stack([coarse, jnp.where(coarse == -jnp.inf, 0, rest)])), None
 
-    edges = (origins.astype(np.int32), targets.astype(np.int32), _split(edge_gains), powers.astype(start.dtype))
+    edges = (origins, targets, _split(edge_gains), powers.astype(start.dtype))
     return lax.scan(follow, _split(start), edges)[0].sum(-1)

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbounds._base import UnsupportedError, as_float, listed
+from jaxbounds._base import UnsupportedError, floating, listed
 from jaxbounds.network._arithmetic import Bias
 from jaxbounds.network._inputs import Examples, Inputs
 from jaxbounds.network._layer import GraphLayer
 from jaxbounds.network._layout import Layout, Leaves
 from jaxbounds.network._operations import Affine, Opaque, Operation, Reshape, Shape
 from jaxbounds.network._program import Value, compute
+from jaxbounds.network._walk import walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +31,6 @@ class Node:
     def layer(self) -> int | None:
         """The index of the layer that it applies, if it is one."""
         return self.operation.layer if isinstance(self.operation, Affine) else None
-
-    def apply(self, inputs: Sequence[jax.Array], weights: Mapping[Value, jax.Array]) -> jax.Array:
-        """The output of a node that is no layer."""
-        return self.operation.apply(*inputs, *(weights[value] for value in self.operation.reads))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +80,12 @@ class Graph:
     def weight_values(self) -> tuple[Value, ...]:
         """Every value of the weight program that a node reads."""
         values = [value for layer in self.layers for value in (layer.kernel, layer.bias) if value is not None]
-        return (*values, *(value for node in self.nodes for value in node.operation.reads))
+        return (*values, *self.other_values)
+
+    @functools.cached_property
+    def other_values(self) -> tuple[Value, ...]:
+        """Those that the operations between the layers read."""
+        return tuple(dict.fromkeys(value for node in self.nodes for value in node.operation.reads))
 
     @property
     def frozen_layers(self) -> list[str]:
@@ -113,7 +115,7 @@ class Graph:
         counts = any(value.on_input and jnp.issubdtype(value.dtype, jnp.integer) for s in steps for value in s.inputs)
         return floats or ([] if counts else list(range(len(kinds))))
 
-    @property
+    @functools.cached_property
     def widest(self) -> int:
         """The most numbers that one node holds for one example."""
         return max(math.prod(node.shape) for node in self.nodes)
@@ -127,28 +129,24 @@ class Graph:
         return node
 
     def bind_arguments(self, arrays: Sequence[jax.Array]) -> dict[Value, jax.Array]:
-        floats = (as_float(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf for leaf in arrays)
+        floats = (floating(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf for leaf in arrays)
         return dict(zip(self.arguments, floats, strict=True))
 
     def compute_weights(self, leaves: Leaves) -> dict[Value, jax.Array]:
         arrays = compute(self.weight_values, self.bind_arguments(leaves.arrays))
         return dict(zip(self.weight_values, arrays, strict=True))
 
-    def apply(self, node: Node, inputs: Sequence[jax.Array], weights: Mapping[Value, jax.Array]) -> jax.Array:
-        if node.layer is None:
-            return node.apply(inputs, weights)
-        layer = self.layers[node.layer]
-        return layer.apply(weights[layer.kernel], None if layer.bias is None else weights[layer.bias], inputs[0])
-
-    def run(self, weights: Mapping[Value, jax.Array], example: Examples) -> list[jax.Array]:
-        """Every node's output for one example, which has no batch axis."""
-        outputs = [example[None]]
-        for node in self.nodes[1:]:
-            outputs.append(self.apply(node, [outputs[index] for index in node.inputs], weights))
-        return outputs
-
     def logits(self, weights: Mapping[Value, jax.Array], x: Examples) -> jax.Array:
-        return jax.vmap(lambda example: self.run(weights, example)[-1].reshape(self.output_shape))(x)
+        return jax.vmap(lambda example: walk(self, weights, example[None])[0].reshape(self.output_shape))(x)
+
+    def activations(self, weights: Mapping[Value, jax.Array], example: Examples) -> list[tuple[jax.Array, jax.Array]]:
+        """What each layer reads and writes for one example, which has no batch axis."""
+
+        def through_layer(layer: GraphLayer, kernel: jax.Array, bias: Any, _: Any, read: jax.Array) -> Any:
+            output = layer.apply(kernel, bias, read)
+            return output, (read, output)
+
+        return walk(self, weights, example[None], through_layer)[1]
 
     def source(self, layer: GraphLayer) -> int:
         """The node that a layer reads."""
@@ -159,15 +157,20 @@ class Graph:
         earlier = [layer.name for layer in self.layers if layer.node < index]
         return f"after layer '{earlier[-1]}'" if earlier else f"before layer '{self.layers[0].name}'"
 
-    @property
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        """Whether every layer is a matrix that is applied to one vector, and every gain is known."""
+        return self.has_gains and all(layer.operator.kind == "dense" and layer.positions == 1 for layer in self.layers)
+
+    @functools.cached_property
     def has_gains(self) -> bool:
         return not any(isinstance(node.operation, Opaque) for node in self.nodes)
 
     def require_gains(self) -> None:
         """Raises `UnsupportedError` if some operation has no known Lipschitz constant."""
-        opaque = [(i, node.operation) for i, node in enumerate(self.nodes) if isinstance(node.operation, Opaque)]
-        if not opaque:
+        if self.has_gains:
             return
+        opaque = [(i, node.operation) for i, node in enumerate(self.nodes) if isinstance(node.operation, Opaque)]
         # A named construct says more than the dozen primitives that it is made of.
         places: dict[str, str] = {}
         for index, operation in [entry for entry in opaque if entry[1].kind] or opaque:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import as_float, check_shape, differences, path_name
+from jaxbounds._base import check_shape, differences, floating, path_name, xp
 
 
 @jax.tree_util.register_dataclass
@@ -37,8 +37,8 @@ def entries_of(x: Examples) -> int:
 
 def as_rows(x: Examples) -> jax.Array:
     """A row for each example, which holds all its numbers."""
-    rows = [as_float(array).reshape(len(x), -1) for array in jax.tree.leaves(x)]
-    return rows[0] if len(rows) == 1 else jnp.concatenate([row.astype(rows[0].dtype) for row in rows], 1)
+    rows = [floating(array).reshape(len(x), -1) for array in jax.tree.leaves(x)]
+    return rows[0] if len(rows) == 1 else xp.concatenate([row.astype(rows[0].dtype) for row in rows], 1)
 
 
 def input_tree(x: Any) -> Any:

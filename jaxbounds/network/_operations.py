@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import UnsupportedError, log_sum
+from jaxbounds._base import UnsupportedError, log_sum, xp
 from jaxbounds.network._program import Step, Value
 
 Shape = tuple[int, ...]
@@ -52,9 +52,9 @@ class Operation(abc.ABC):
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
         """ln Σ Π|w|^p over the paths that end at each output, from the same for each input and from its `reads`."""
 
-    @abc.abstractmethod
     def units(self, units: np.ndarray) -> np.ndarray | None:
         """The unit behind each output, from that behind each input. None unless f commutes with scaling units."""
+        return None
 
     @property
     def homogeneous(self) -> bool:
@@ -72,13 +72,17 @@ class Operation(abc.ABC):
         return ()
 
 
-class Rearrangement(Operation):
-    """Moves each entry to one place, so that its one `apply` serves for numbers, paths and units alike."""
-
-    label, gain, max_gain, linear = "", 1.0, 1.0, True
+class Centred(Operation):
+    """An operation that maps 0 to 0."""
 
     def offset(self, shape: Shape) -> float:
         return 0.0
+
+
+class Rearrangement(Centred):
+    """Moves each entry to one place, so that its one `apply` serves for numbers, paths and units alike."""
+
+    label, gain, max_gain, linear = "", 1.0, 1.0, True
 
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
         return self.apply(*logs)
@@ -133,11 +137,11 @@ class Concat(Rearrangement):
     label, joining_power = "concatenate", 2
 
     def apply(self, *inputs: jax.Array) -> jax.Array:
-        return jnp.concatenate(inputs, self.axis)
+        return xp.concatenate(inputs, self.axis)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Take(Operation):
+class Take(Centred):
     """Picks entries along each axis, where index −1 gives a zero: slices, pads, flips and repeats."""
 
     indices: tuple[np.ndarray, ...]
@@ -152,9 +156,6 @@ class Take(Operation):
         if self.gain > 1:
             return "repeat"
         return "pad" if any((index < 0).any() for index in self.indices) else "slice"
-
-    def offset(self, shape: Shape) -> float:
-        return 0.0
 
     def apply(self, *inputs: jax.Array, fill: float = 0) -> jax.Array:
         x = inputs[0]
@@ -173,20 +174,17 @@ class Take(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sort(Operation):
+class Sort(Centred):
     """Sorts along an axis, as GroupSort does. Sorting two vectors never moves them apart, in any ℓ_p norm."""
 
     axis: int
     label, gain, max_gain, homogeneous = "sort", 1.0, 1.0, True
 
-    def offset(self, shape: Shape) -> float:
-        return 0.0
-
     def apply(self, *inputs: jax.Array) -> jax.Array:
         return jnp.sort(inputs[0], self.axis)
 
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
-        return jnp.expand_dims(log_sum(logs[0], self.axis), self.axis)
+        return xp.expand_dims(log_sum(logs[0], self.axis), self.axis)
 
     def units(self, units: np.ndarray) -> np.ndarray | None:
         return None if np.ptp(units, self.axis).any() else units
@@ -222,6 +220,3 @@ class Opaque(Operation):
 
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
         raise UnsupportedError(f"no paths are known through {self.label}")
-
-    def units(self, units: np.ndarray) -> np.ndarray | None:
-        return None

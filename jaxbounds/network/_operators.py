@@ -1,13 +1,14 @@
 """How a layer's kernel acts. Each kind carries all its own rules.
 
 Every kernel is laid out as [*taps, inputs of one group, outputs], and may have batch axes where a norm is taken.
+The norm and the spectrum of one NumPy kernel are found on the host.
 """
 
 import abc
 import dataclasses
 import functools
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,8 @@ import numpy as np
 from jax import lax
 
 from jaxbounds import linalg
-from jaxbounds._base import finite_or_zero, log_norm, safe_log, unit_scale
-from jaxbounds.linalg import ConvGeometry, operator_norm, operator_norm_upper
+from jaxbounds._base import any_in_jax, finite_or_zero, log_norm, safe_log, stop_gradient, unit_scale, xp
+from jaxbounds.linalg import ConvGeometry, host_conv_norm, operator_norm, operator_norm_upper
 from jaxbounds.network._operations import Shape
 
 Kind = Literal["dense", "conv", "embedding", "diagonal"]
@@ -25,6 +26,16 @@ Kind = Literal["dense", "conv", "embedding", "diagonal"]
 def filter_matrix(kernel: jax.Array) -> jax.Array:
     """The [outputs, fan_in] matrix whose rows are the units' incoming weights."""
     return kernel.reshape(-1, kernel.shape[-1]).T
+
+
+def singular_values(matrix: Any) -> Any:
+    return linalg.singular_values(matrix) if any_in_jax([matrix]) else linalg.host_singular_values(matrix)
+
+
+def matrix_norm(matrix: Any, *, upper: bool = False, proved: bool = False) -> Any:
+    if not any_in_jax([matrix]):
+        return linalg.host_norm(matrix, upper=upper, proved=proved)
+    return linalg.spectral_norm_upper(matrix, proved=proved) if upper else linalg.spectral_norm(matrix)
 
 
 class Operator(abc.ABC):
@@ -80,14 +91,14 @@ class Operator(abc.ABC):
         """The shape in which one number for each channel broadcasts against an input or output of this shape."""
         return (*[1] * (len(shape) - 1), shape[-1])
 
-    def spectra(self, kernels: jax.Array) -> jax.Array:
-        """The descending singular values of each of a stack of kernels."""
-        return linalg.singular_values(jax.vmap(filter_matrix)(kernels))
+    def spectrum(self, kernel: jax.Array) -> jax.Array:
+        """The filter matrix's descending singular values."""
+        return singular_values(filter_matrix(kernel))
 
     def spread(self, by_channel: jax.Array, kernel_shape: Shape) -> jax.Array:
         """For each weight, the entry of the input channel that it reads."""
         by_group = by_channel.reshape(self.groups, -1).T
-        return jnp.broadcast_to(jnp.repeat(by_group, kernel_shape[-1] // self.groups, 1), kernel_shape)
+        return xp.broadcast_to(xp.repeat(by_group, kernel_shape[-1] // self.groups, 1), kernel_shape)
 
     def on_every_patch(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
         """Every filter's output on every patch, with the filters along the last axis."""
@@ -97,14 +108,14 @@ class Operator(abc.ABC):
         """ln of the output, from the logarithms of a kernel and an input that are not negative."""
         # Each channel and each unit has a scale of its own, so that nothing underflows however unbalanced they are.
         channels = _largest_by_channel(logs)
-        log_kernel += self.spread(channels.ravel(), log_kernel.shape)
+        log_kernel = log_kernel + self.spread(channels.ravel(), log_kernel.shape)
         units = finite_or_zero(_largest_by_channel(log_kernel))
-        scaled = self.apply(jnp.exp(log_kernel - units), jnp.exp(logs - finite_or_zero(channels)))
+        scaled = self.apply(xp.exp(log_kernel - units), xp.exp(logs - finite_or_zero(channels)))
         return safe_log(scaled) + units.reshape(self.channels(scaled.shape))
 
 
 def _largest_by_channel(logs: jax.Array) -> jax.Array:
-    return lax.stop_gradient(logs.max(tuple(range(logs.ndim - 1)), keepdims=True))
+    return stop_gradient(logs.max(tuple(range(logs.ndim - 1)), keepdims=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +126,10 @@ class Dense(Operator):
     reads_twice = False
 
     def apply(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
-        return jnp.matmul(x, kernel, precision=lax.Precision.HIGHEST)
+        return jnp.matmul(x, kernel, precision=lax.Precision.HIGHEST) if any_in_jax([x, kernel]) else x @ kernel
 
     def norm(self, kernel: jax.Array, *, upper: bool, proved: bool = False) -> jax.Array:
-        return linalg.spectral_norm_upper(kernel, proved=proved) if upper else linalg.spectral_norm(kernel)
+        return matrix_norm(kernel, upper=upper, proved=proved)
 
     def log_read_norms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (log_norm(x),) * 2
@@ -191,6 +202,8 @@ class Conv(Operator):
 
     def norm(self, kernel: jax.Array, *, upper: bool, proved: bool = False) -> jax.Array:
         geometry = self.geometry
+        if not any_in_jax([kernel]):
+            return host_conv_norm(kernel, geometry, upper=upper, proved=proved)  # type: ignore[arg-type, return-value]
         return operator_norm_upper(kernel, geometry, proved=proved) if upper else operator_norm(kernel, geometry)
 
     def on_every_patch(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
@@ -226,7 +239,7 @@ class Diagonal(Operator):
         return x * kernel.reshape(self.channel_shape)
 
     def norm(self, kernel: jax.Array, *, upper: bool, proved: bool = False) -> jax.Array:
-        return jnp.where(jnp.isfinite(kernel).all((-2, -1)), jnp.abs(kernel).max((-2, -1)), jnp.nan)
+        return xp.where(xp.isfinite(kernel).all((-2, -1)), abs(kernel).max((-2, -1)), np.nan)
 
     def log_read_norms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return log_norm(x), log_norm(x, power=jnp.inf)
@@ -240,8 +253,8 @@ class Diagonal(Operator):
     def channels(self, shape: Shape) -> Shape:
         return self.channel_shape
 
-    def spectra(self, kernels: jax.Array) -> jax.Array:
-        return jnp.sort(jnp.abs(kernels[:, 0]), descending=True)
+    def spectrum(self, kernel: jax.Array) -> jax.Array:
+        return xp.sort(abs(kernel[0]))[::-1]
 
     def spread(self, by_channel: jax.Array, kernel_shape: Shape) -> jax.Array:
         return by_channel[None]

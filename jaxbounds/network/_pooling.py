@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxbounds._base import as_float, finite_or_zero, safe_log
 from jaxbounds.network._arithmetic import log_weights
-from jaxbounds.network._operations import Operation, Shape
+from jaxbounds.network._operations import Centred, Shape
 
 _LONGEST_DENSE_AXIS, _LARGEST_TILE = 512, 9
 
@@ -80,7 +80,7 @@ class Windows:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Pool(Operation):
+class _Pool(Centred):
     windows: Windows
 
     @property
@@ -88,9 +88,6 @@ class _Pool(Operation):
         """Those along which it is not the identity."""
         settings = zip(self.windows.size, self.windows.strides, self.windows.padding, strict=True)
         return tuple(axis for axis, (size, stride, padding) in enumerate(settings) if size * stride > 1 or any(padding))
-
-    def offset(self, shape: Shape) -> float:
-        return 0.0
 
     def log_paths(self, p: float, *logs: jax.Array) -> jax.Array:
         top = finite_or_zero(lax.stop_gradient(logs[0].max(self.axes, keepdims=True)))

@@ -1,17 +1,21 @@
 """Finds the blocks of a graph that repeat, so that a pass can run them as a loop."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds.network._graph import Graph
 from jaxbounds.network._operations import Opaque
 from jaxbounds.network._program import Value, steps_behind
+
+if TYPE_CHECKING:
+    from jaxbounds.network._graph import Graph
 
 # A loop costs about as much to compile as this many copies of a small body.
 _FEWEST_REPEATS = 4

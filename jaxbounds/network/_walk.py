@@ -1,113 +1,127 @@
-"""A forward pass through the graph, in which a block that repeats is one loop and so compiles once."""
+"""The interpreter of the graph. A block that repeats can run as one loop, and so compile once."""
+
+from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import as_float
-from jaxbounds.network._graph import Graph, Node
-from jaxbounds.network._kernels import Kernels
+from jaxbounds._base import as_float, xp
 from jaxbounds.network._layer import GraphLayer
-from jaxbounds.network._repeats import blocks, last_readers
+from jaxbounds.network._program import Value
+from jaxbounds.network._repeats import Block, blocks, last_readers
+
+if TYPE_CHECKING:
+    from jaxbounds.network._graph import Graph, Node
 
 _MOST_KEPT = 2**24
 
-LayerRule = Callable[
-    [GraphLayer, jax.Array, jax.Array | None, jax.Array | None, jax.Array], tuple[jax.Array, jax.Array]
-]
-NodeRule = Callable[[Node, list[jax.Array]], jax.Array]
+
+def _apply_layer(layer: GraphLayer, kernel: jax.Array, bias: Any, _: Any, read: jax.Array) -> tuple[jax.Array, None]:
+    return layer.apply(kernel, bias, read), None
+
+
+def _apply_operation(node: Node, *inputs: jax.Array) -> jax.Array:
+    return node.operation.apply(*inputs)
 
 
 def walk(
-    weights: Kernels, x: Any, through_layer: LayerRule, through: NodeRule, extras: jax.Array | None = None
-) -> tuple[jax.Array, jax.Array]:
+    graph: Graph,
+    weights: Mapping[Value, jax.Array],
+    x: Any,
+    through_layer: Callable[..., tuple[jax.Array, Any]] = _apply_layer,
+    through: Callable[..., jax.Array] = _apply_operation,
+    *,
+    extras: jax.Array | None = None,
+    loops: bool = False,
+) -> tuple[jax.Array, Any]:
     """Carries `x` from the input to the last node.
 
     Args:
-      weights: The kernels and biases.
+      graph: The net's.
+      weights: All that the graph reads.
       x: The input node's array.
-      through_layer: From a layer, its kernel, its bias, its extra and what it reads, to its output and a record of
-        one shape. In a repeated block it is given the first copy's `Layer`.
-      through: From any other node and what it reads, to its output.
+      through_layer: From a layer, its kernel, its bias, its extra and what it reads, to its output and a record.
+        In a loop it is given the first copy's layer.
+      through: From any other node, what it reads and the weights that it reads, to its output.
       extras: A number for each layer, for a pass that is differentiated with respect to them.
+      loops: Run repeated blocks as loops. The records must then be arrays of one shape, and are stacked.
 
     Returns:
-      The last node's array, and the records, [layers, ...].
+      The last node's array, and each layer's record.
     """
-    graph, records, done = weights.net._graph, [], {0: x}
+    records, done, differentiated = [], {0: x}, extras is not None
 
-    def once(nodes: range, outputs: dict[int, Any], arrays: dict[int, Any]) -> list[jax.Array]:
+    def between(index: int, outputs: Mapping[int, Any]) -> jax.Array:
+        node = graph.nodes[index]
+        return through(node, *(outputs[source] for source in node.inputs), *(weights[v] for v in node.operation.reads))
+
+    def once(nodes: range, outputs: dict[int, Any], arrays: dict[int, Any]) -> list[Any]:
         found = []
         for is_layer, group in itertools.groupby(nodes, lambda index: graph.nodes[index].layer is not None):
             if not is_layer:
-                outputs |= _between_layers(graph, list(group), outputs, through, differentiated=extras is not None)
+                outputs |= _between_layers(graph, list(group), outputs, between, differentiated=differentiated)
                 continue
             for index in group:
                 node: Any = graph.nodes[index]
-                kernel, bias, own = arrays[index]
-                outputs[index], record = through_layer(
-                    graph.layers[node.layer], kernel, bias, own, outputs[node.inputs[0]]
-                )
+                read = outputs[node.inputs[0]]
+                outputs[index], record = through_layer(graph.layers[node.layer], *arrays[index], read)
                 found.append(record)
         return found
 
-    def body(nodes: range, x: jax.Array, arrays: dict[int, Any]) -> tuple[jax.Array, list[jax.Array]]:
+    def body(nodes: range, x: jax.Array, arrays: dict[int, Any]) -> tuple[jax.Array, jax.Array]:
         found = once(nodes, outputs := done | {nodes.start - 1: x}, arrays)
-        return outputs[nodes[-1]].astype(x.dtype), found
+        return outputs[nodes[-1]].astype(x.dtype), jnp.stack(found)
+
+    def arrays_of(index: int) -> tuple[Any, Any]:
+        layer = graph.layers[index]
+        return weights[layer.kernel], layer.bias and weights[layer.bias]
 
     def extra(place: int | slice) -> jax.Array | None:
         return None if extras is None else extras[place]
 
-    for nodes, repeats in blocks(graph, extras is not None):
+    for nodes, repeats in blocks(graph, differentiated) if loops else [Block(range(1, len(graph.nodes)), 1)]:
         layers = {layer.node: index for index, layer in enumerate(graph.layers) if layer.node in nodes}
         if repeats == 1:
-            found = once(nodes, done, {n: (weights.kernel(i), weights.bias(i), extra(i)) for n, i in layers.items()})
-            records += [record[None] for record in found]
-        else:
-            step = len(layers)
-            arrays = {
-                n: (*_copies(weights, i, step, repeats), extra(slice(i, i + step * repeats, step)))
-                for n, i in layers.items()
-            }
-            x = done[nodes.start - 1]
-            x = x.astype(np.result_type(as_float(x).dtype, weights.dtype))
-            done[nodes.start + len(nodes) * repeats - 1], found = lax.scan(functools.partial(body, nodes), x, arrays)
-            records.append(jnp.stack(found, 1).reshape(-1, *found[0].shape[1:]))
-    return done[len(graph.nodes) - 1], jnp.concatenate(records)
+            found = once(nodes, done, {node: (*arrays_of(i), extra(i)) for node, i in layers.items()})
+            records += [record[None] for record in found] if loops else found
+            continue
+        arrays = {}
+        for node, first in layers.items():
+            copies = slice(first, first + len(layers) * repeats, len(layers))
+            each = map(arrays_of, range(len(graph.layers))[copies])
+            arrays[node] = *jax.tree.map(lambda *parts: jnp.stack(list(map(as_float, parts))), *each), extra(copies)
+        x = done[nodes.start - 1]
+        x = x.astype(np.result_type(as_float(x).dtype, *(kernel.dtype for kernel, _, _ in arrays.values())))
+        done[nodes.start + len(nodes) * repeats - 1], stacked = lax.scan(functools.partial(body, nodes), x, arrays)
+        records.append(stacked.reshape(-1, *stacked.shape[2:]))
+    return done[len(graph.nodes) - 1], xp.concatenate(records) if loops else records
 
 
 def _between_layers(
-    graph: Graph, indices: list[int], earlier: dict[int, Any], through: NodeRule, *, differentiated: bool
+    graph: Graph, indices: list[int], earlier: dict[int, Any], output_of: Callable[..., Any], *, differentiated: bool
 ) -> dict[int, Any]:
     """Where their outputs are large, as attention's on long sequences, a backward pass computes them again."""
 
     def run(given: dict[int, Any]) -> dict[int, Any]:
         outputs = dict(given)
         for index in indices:
-            outputs[index] = through(graph.nodes[index], [outputs[source] for source in graph.nodes[index].inputs])
+            outputs[index] = output_of(index, outputs)
         return {index: outputs[index] for index in indices if last_read.get(index, math.inf) > indices[-1]}
 
     last_read = last_readers(graph)
     given = {
         source: earlier[source] for index in indices for source in graph.nodes[index].inputs if source < indices[0]
     }
-    if sum(math.prod(graph.nodes[index].shape) for index in indices) <= _MOST_KEPT or not differentiated:
+    if not differentiated or sum(math.prod(graph.nodes[index].shape) for index in indices) <= _MOST_KEPT:
         return run(given)
     # XLA's CPU compiler would merge the two runs again, but it does not look into a branch.
     nothing = jax.tree.map(lambda kind: jnp.zeros(kind.shape, kind.dtype), jax.eval_shape(run, given))
     return lax.cond(lax.optimization_barrier(jnp.bool(True)), jax.checkpoint(run), lambda _: nothing, given)
-
-
-def _copies(weights: Kernels, first: int, spacing: int, count: int) -> Any:
-    """The kernels and biases of `count` evenly spaced layers of one kind."""
-    stack, start = weights.place(first)
-    stride = weights.place(first + spacing)[1] - start
-    rows = functools.partial(lax.slice_in_dim, start_index=start, limit_index=start + stride * (count - 1) + 1)
-    return jax.tree.map(lambda array: rows(array, stride=stride), (stack.kernels, stack.biases))

@@ -8,6 +8,13 @@ from jaxbounds.rates._baselines import initialization_distance, low_rank_layers,
 from jaxbounds.rates._distances import all_layer_margin, all_layer_margins, input_margins
 from jaxbounds.rates._golowich import frobenius_product, l1_product, size_independent
 from jaxbounds.rates._ledent import rank_sparse
+from jaxbounds.rates._measured import (
+    input_margin,
+    measured_lipschitz,
+    measured_spectral_complexity,
+    median_all_layer_margin,
+    median_input_margin,
+)
 from jaxbounds.rates._neyshabur_2015 import group_norm, path_norm
 from jaxbounds.rates._neyshabur_2018 import unit_wise
 

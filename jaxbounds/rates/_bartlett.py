@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds import measures
@@ -14,20 +13,23 @@ from jaxbounds.extend import (
     Sample,
     Weights,
     dense_chain,
-    formula,
     gains,
+    host_formula,
     is_dense_chain,
     labelled_margins,
     log_sum,
     measure,
+    outline,
     safe_log,
+    stop_gradient,
+    xp,
 )
 from jaxbounds.rates._layers import reach, shares
 
 SOURCE = "Bartlett, Foster, Telgarsky 2017, arXiv 1706.08498"
 
 
-@formula(name="rates.spectral_margin")
+@host_formula("rates.spectral_margin")
 def spectral_margin(
     weights: Weights,
     sample: Sample,
@@ -62,7 +64,7 @@ def spectral_margin(
     sizes, offset = reach(weights, sample, margin, measured=measured), weights.minus(reference)
     log_distances = offset.log_group_norms(1 if entrywise else 2, 1) if entrywise or unrolled else offset.log_norms_21
     if unrolled:
-        copies = np.log([layer.positions if layer.kind == "conv" else 1 for layer in weights.layers])
+        copies = np.log([layer.positions if layer.kind == "conv" else 1 for layer in outline(weights.net)])
         log_distances += copies.astype(log_distances.dtype)
     if measured:
         log_parts = sizes.typical + sizes.after + log_distances
@@ -90,7 +92,7 @@ def spectral_margin(
     )
 
 
-@formula
+@host_formula()
 def normalized_margins(
     weights: Weights, sample: Sample, *, reference: Reference = None, entrywise: bool = False
 ) -> jax.Array:
@@ -105,14 +107,14 @@ def normalized_margins(
     margins = labelled_margins(sample)
     complexity = measures.spectral_complexity(weights.net, weights, reference=reference, entrywise=entrywise)
     log_divisor = complexity.log_value + sample.log_input_norm - sample.log_draws
-    degenerate = log_divisor == -jnp.inf
+    degenerate = log_divisor == -np.inf
     # In two halves, since the divisor may be past the float range when the quotient is not.
-    root = jnp.exp(-jnp.where(degenerate, 0, log_divisor) / 2)
-    limit = jnp.where(margins == 0, 0, jnp.copysign(jnp.inf, jax.lax.stop_gradient(margins)))
-    return jnp.where(degenerate, limit, margins * root * root)
+    root = xp.exp(-xp.where(degenerate, 0, log_divisor) / 2)
+    limit = xp.where(margins == 0, 0, xp.copysign(np.inf, stop_gradient(margins)))
+    return xp.where(degenerate, limit, margins * root * root)
 
 
-@formula
+@host_formula()
 def spectral_log_covering_number(
     weights: Weights, sample: Sample, *, radius: Positive = 1.0, reference: Reference = None
 ) -> Measure:

@@ -2,7 +2,7 @@
 
 import math
 
-import jax.numpy as jnp
+import numpy as np
 
 from jaxbounds.extend import (
     Margin,
@@ -12,22 +12,24 @@ from jaxbounds.extend import (
     Sample,
     Weights,
     checked_number,
-    formula,
     gains,
+    host_formula,
     is_dense_chain,
     log_add,
     log_sum,
     measure,
     operations,
+    outline,
     require_gains,
     safe_log,
     weight_count,
     without_noise,
+    xp,
 )
 from jaxbounds.rates._layers import filter_spectra, log_frobenius_norms, reach, require_input_gain, shares
 
 
-@formula(name="rates.pac_bayes_spectral")
+@host_formula("rates.pac_bayes_spectral")
 def pac_bayes_spectral(
     weights: Weights, sample: Sample, *, margin: Positive = None, reference: Reference = None, measured: bool = False
 ) -> Measure:
@@ -46,7 +48,7 @@ def pac_bayes_spectral(
     log_distances = log_frobenius_norms(weights.minus(reference))
     log_before = sizes.largest if measured else gains(weights.net, safe_log(weights.norms)).before
     log_parts = log_before + sizes.after + log_distances
-    log_size = math.log(len(weights.layers) * math.sqrt(width)) - sample.log_draws / 2
+    log_size = math.log(len(outline(weights.net)) * math.sqrt(width)) - sample.log_draws / 2
     by_layer = {"log_read": log_before, "log_gain_after": sizes.after} if measured else {"spectral_norm": weights.norms}
     return measure(
         log_value=(0 if measured else sample.log_max_input_norm)
@@ -68,7 +70,7 @@ def pac_bayes_spectral(
     )
 
 
-@formula(name="rates.parameter_count")
+@host_formula("rates.parameter_count")
 def parameter_count(weights: Weights, sample: Sample, *, margin: Positive = None) -> Measure:
     """Gives the classical rate, which only counts the weights.
 
@@ -87,9 +89,9 @@ def parameter_count(weights: Weights, sample: Sample, *, margin: Positive = None
       Bartlett, Harvey, Liaw, Mehrabian, Nearly-tight VC-dimension and pseudodimension bounds for piecewise linear
       neural networks, 2019.
     """
-    count = jnp.asarray(float(weight_count(weights.net)), weights.dtype)
+    count = float(weight_count(weights.net))
     return measure(
-        log_value=(safe_log(count) + math.log(len(weights.layers)) - sample.log_draws) / 2,
+        log_value=(_log_count(weights) + math.log(len(weights.net.layer_names)) - sample.log_draws) / 2,
         terms={"weight_count": count},
         source="Bartlett, Harvey, Liaw, Mehrabian 2019",
         mark="restated",
@@ -97,7 +99,7 @@ def parameter_count(weights: Weights, sample: Sample, *, margin: Positive = None
     )
 
 
-@formula(name="rates.initialization_distance")
+@host_formula("rates.initialization_distance")
 def initialization_distance(
     weights: Weights, sample: Sample, *, margin: Margin = None, reference: Reference = None
 ) -> Measure:
@@ -114,22 +116,21 @@ def initialization_distance(
     require_gains(weights.net)
     distances = weights.minus(reference).norms
     beta = distances.sum()
-    nu = jnp.zeros_like(beta) if reference is None else jnp.maximum(0, reference.norms.max() - 1)
+    nu = xp.zeros_like(beta) if reference is None else xp.maximum(0, reference.norms.max() - 1)
     scale = math.prod(each.gain for each in operations(weights.net) if each.scaling and each.unavoidable)
     log_reach = (
         sample.log_max_input_norm + (math.log(scale) if scale else -math.inf) + safe_log(beta) - safe_log(margin)
     )
-    log_total = log_add(safe_log(beta), safe_log(nu * len(distances) + jnp.maximum(0, log_reach)))
+    log_total = log_add(safe_log(beta), safe_log(nu * len(distances) + xp.maximum(0, log_reach)))
     return measure(
-        log_value=(log_total + safe_log(jnp.asarray(float(weight_count(weights.net)), beta.dtype)) - sample.log_draws)
-        / 2,
+        log_value=(log_total + _log_count(weights) - sample.log_draws) / 2,
         terms={"margin": margin, "total_distance": beta, "reference_excess": nu, "spectral_distance": distances},
         source="Long, Sedghi 2020",
         mark="restated",
     )
 
 
-@formula(name="rates.low_rank_layers")
+@host_formula("rates.low_rank_layers")
 def low_rank_layers(
     weights: Weights,
     sample: Sample,
@@ -158,15 +159,15 @@ def low_rank_layers(
     References:
       Pinto, Rangamani, Poggio, On generalization bounds for neural networks with low rank layers, 2025, Theorem 7.
     """
-    c, depth, width = checked_number("c", c, "(0, inf)"), len(weights.layers), _width(weights)
+    c, depth, width = checked_number("c", c, "(0, inf)"), len(outline(weights.net)), _width(weights)
     sizes = reach(weights, sample, margin, measured=measured)
     margin, log_lipschitz = sizes.margin, require_input_gain(sizes.total)
     if rank_tolerance is None:
-        ranks = jnp.array([min(layer.units, layer.fan_in) for layer in weights.layers], jnp.int32)
+        ranks = xp.array([min(layer.units, layer.fan_in) for layer in outline(weights.net)], np.int32)
     else:
-        ranks = jnp.sum(without_noise(filter_spectra(weights), rank_tolerance) != 0, 1, jnp.int32)
+        ranks = xp.sum(without_noise(filter_spectra(weights), rank_tolerance) != 0, 1, np.int32)
     log_size = depth * math.log(c) + math.log(depth * math.sqrt(width)) - sample.log_draws / 2
-    log_rank = safe_log(ranks.max().astype(log_lipschitz.dtype))
+    log_rank = safe_log(ranks.max()).astype(log_lipschitz.dtype)
     return measure(
         log_value=log_size + log_lipschitz + sample.log_max_input_norm + log_rank - safe_log(margin),
         terms={"margin": margin, "width": float(width), "log_lipschitz": log_lipschitz, "rank": ranks},
@@ -176,5 +177,9 @@ def low_rank_layers(
     )
 
 
+def _log_count(weights: Weights) -> float:
+    return float(safe_log(weight_count(weights.net)))
+
+
 def _width(weights: Weights) -> int:
-    return max(max(layer.input_size, layer.units * layer.positions) for layer in weights.layers)
+    return max(max(layer.input_size, layer.units * layer.positions) for layer in outline(weights.net))

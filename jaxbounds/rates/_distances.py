@@ -1,7 +1,7 @@
 """Distances to the decision boundary, to first order, and the rate of Wei and Ma (2020)."""
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxbounds.extend import (
     Measure,
@@ -10,18 +10,20 @@ from jaxbounds.extend import (
     Sample,
     Weights,
     choose_margin,
+    counted_mean,
     default_margin,
-    formula,
+    host_formula,
     labelled_margins,
     log_sum,
     measure,
     measured_gains,
     safe_log,
+    xp,
 )
 from jaxbounds.rates._layers import MEASURED, require_input_gain, shares
 
 
-@formula
+@host_formula()
 def input_margins(weights: Weights, sample: Sample) -> jax.Array:
     """Estimates how far each input is from the boundary with its runner-up class: margin/‖∂margin/∂x‖₂.
 
@@ -50,7 +52,7 @@ def input_margins(weights: Weights, sample: Sample) -> jax.Array:
     return _distances(_own_margins(sample), require_input_gain(measured_gains(sample).input_gradients))
 
 
-@formula
+@host_formula()
 def all_layer_margins(weights: Weights, sample: Sample) -> jax.Array:
     """Estimates the least change to all layers together that flips each prediction: margin/(Σ_i (a_i·g_i)²)^{1/2}.
 
@@ -65,7 +67,7 @@ def all_layer_margins(weights: Weights, sample: Sample) -> jax.Array:
     return _distances(margins, log_sum(found.reads + found.gradients, 1, power=2))
 
 
-@formula(name="rates.all_layer_margin")
+@host_formula("rates.all_layer_margin")
 def all_layer_margin(
     weights: Weights, sample: Sample, *, margin: Positive = None, reference: Reference = None
 ) -> Measure:
@@ -87,7 +89,7 @@ def all_layer_margin(
       Wei, Ma, Improved sample complexities for deep networks and robust classification via an all-layer margin, 2020.
     """
     distances = all_layer_margins(weights.net, weights, sample)
-    finite = jnp.where(jnp.isfinite(distances), distances, jnp.nan)
+    finite = xp.where(xp.isfinite(distances), distances, np.nan)
     margin, status = default_margin(finite) if margin is None else choose_margin(sample, margin)
     log_distances = weights.minus(reference).log_group_norms(1, 1)
     return measure(
@@ -101,11 +103,11 @@ def all_layer_margin(
 
 
 def _own_margins(sample: Sample) -> jax.Array:
-    margins = labelled_margins(sample)
-    return margins if margins.ndim == 1 else jnp.nanmean(margins.reshape(len(margins), -1), 1)
+    rows = labelled_margins(sample).reshape(sample.size, -1)
+    return counted_mean(rows, ~xp.isnan(rows), 1)
 
 
 def _distances(margins: jax.Array, log_gradients: jax.Array) -> jax.Array:
-    positive, flat = margins > 0, log_gradients == -jnp.inf
-    ratios = jnp.exp(safe_log(jnp.where(positive, margins, 1)) - jnp.where(flat, 0, log_gradients))
-    return jnp.where(positive, jnp.where(flat, jnp.inf, ratios), jnp.where(jnp.isnan(margins), jnp.nan, 0))
+    positive, flat = margins > 0, log_gradients == -np.inf
+    ratios = xp.exp(safe_log(xp.where(positive, margins, 1)) - xp.where(flat, 0, log_gradients))
+    return xp.where(positive, xp.where(flat, np.inf, ratios), xp.where(xp.isnan(margins), np.nan, 0))

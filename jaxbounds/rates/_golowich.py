@@ -2,7 +2,6 @@
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds.extend import (
@@ -10,20 +9,21 @@ from jaxbounds.extend import (
     Measure,
     Sample,
     Weights,
-    formula,
+    host_formula,
     measure,
     operations,
     require,
     require_chain,
     require_gains,
     safe_log,
+    xp,
 )
 from jaxbounds.rates._layers import log_frobenius_norms
 
 SOURCE = "Golowich, Rakhlin, Shamir 2018"
 
 
-@formula(name="rates.frobenius_product")
+@host_formula("rates.frobenius_product")
 def frobenius_product(weights: Weights, sample: Sample, *, margin: Margin = None) -> Measure:
     """Gives Golowich, Rakhlin and Shamir's rate from the layers' Frobenius norms.
 
@@ -42,7 +42,7 @@ def frobenius_product(weights: Weights, sample: Sample, *, margin: Margin = None
     return measure(log_value=log_value, terms=terms, source=SOURCE, mark="restated")
 
 
-@formula(name="rates.size_independent")
+@host_formula("rates.size_independent")
 def size_independent(weights: Weights, sample: Sample, *, margin: Margin = None) -> Measure:
     """Gives Golowich, Rakhlin and Shamir's rate that need not grow with the net's size.
 
@@ -54,16 +54,16 @@ def size_independent(weights: Weights, sample: Sample, *, margin: Margin = None)
       Golowich, Rakhlin, Shamir, Size-independent sample complexity of neural networks, 2018.
     """
     log_fixed, log_norms = _log_fixed_gain(weights, euclidean=True), log_frobenius_norms(weights)
-    log_ratio = jnp.where(weights.norms == 0, 0, log_norms - safe_log(weights.norms)).sum()
-    depth_free = jnp.log(jnp.maximum(1, log_ratio)) / 2 - sample.log_draws / 4
-    log_decay = jnp.minimum(depth_free, (math.log(len(log_norms)) - sample.log_draws) / 2)
+    log_ratio = xp.where(weights.norms == 0, 0, log_norms - safe_log(weights.norms)).sum()
+    depth_free = xp.log(xp.maximum(1, log_ratio)) / 2 - sample.log_draws / 4
+    log_decay = xp.minimum(depth_free, (math.log(len(log_norms)) - sample.log_draws) / 2)
     log_value = sample.log_max_input_norm + log_fixed + log_norms.sum() + log_decay - safe_log(margin)
     terms = {"margin": margin, "log_fixed_gain": log_fixed, "log_decay": log_decay}
     terms |= {"log_frobenius_norm": log_norms, "spectral_norm": weights.norms}
     return measure(log_value=log_value, terms=terms, source=SOURCE, mark="restated")
 
 
-@formula(name="rates.l1_product")
+@host_formula("rates.l1_product")
 def l1_product(weights: Weights, sample: Sample, *, margin: Margin = None) -> Measure:
     """Gives Golowich, Rakhlin and Shamir's rate from the units' ℓ₁ norms.
 

@@ -3,24 +3,36 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds.extend import Sample, Weights, choose_margin, gains, log_norm, log_sum, measured_gains, require, safe_log
+from jaxbounds.extend import (
+    Sample,
+    Weights,
+    choose_margin,
+    gains,
+    log_norm,
+    log_sum,
+    measured_gains,
+    outline,
+    require,
+    safe_log,
+    xp,
+)
 
 
 def log_frobenius_norms(weights: Weights) -> jax.Array:
     """Of the operators: a matrix applied at O positions has √O times its kernel's norm."""
     logs = weights.log_group_norms(2, 2)
-    return logs + np.log([layer.positions for layer in weights.layers]).astype(logs.dtype) / 2
+    return logs + np.log([layer.positions for layer in outline(weights.net)]).astype(logs.dtype) / 2
 
 
 def filter_spectra(weights: Weights) -> jax.Array:
     """The padded singular values, with a per-channel scale read as a depthwise convolution: a matrix of one column."""
-    values, diagonal = weights.singular_values, np.array([layer.kind == "diagonal" for layer in weights.layers])
+    values, diagonal = weights.singular_values, np.array([layer.kind == "diagonal" for layer in outline(weights.net)])
     if not diagonal.any():
         return values
-    return jnp.where(diagonal[:, None], jnp.zeros_like(values).at[:, 0].set(jnp.exp(log_norm(values, 1))), values)
+    is_first = np.arange(values.shape[1])[None] == 0
+    return xp.where(diagonal[:, None], xp.where(is_first, xp.exp(log_norm(values, 1))[:, None], 0), values)
 
 
 class Reach(NamedTuple):
@@ -70,4 +82,4 @@ def require_input_gain(logs: Any) -> jax.Array:
 def shares(log_parts: jax.Array, power: float) -> jax.Array:
     """Each layer's share of Σ part^power, or 0 if that is 0."""
     total = log_sum(power * log_parts)
-    return jnp.exp(power * log_parts - jnp.where(jnp.isfinite(total), total, 0))
+    return xp.exp(power * log_parts - xp.where(xp.isfinite(total), total, 0))

@@ -5,11 +5,8 @@ import numbers
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
-from jaxbounds import linalg
 from jaxbounds.extend import (
     Measure,
     Positive,
@@ -17,16 +14,19 @@ from jaxbounds.extend import (
     Sample,
     Status,
     Weights,
+    end_to_end_singular_values,
     flag,
-    formula,
+    host_formula,
     is_dense_chain,
     log_sum,
     measure,
     operations,
+    outline,
     require,
     require_gains,
     safe_log,
     without_noise,
+    xp,
 )
 from jaxbounds.rates._layers import filter_spectra, reach, shares
 
@@ -53,7 +53,7 @@ class _Matrices(NamedTuple):
     log_gain: jax.Array
 
 
-@formula(name="rates.rank_sparse")
+@host_formula("rates.rank_sparse")
 def rank_sparse(
     weights: Weights,
     sample: Sample,
@@ -123,7 +123,7 @@ def rank_sparse(
     margin, status = sizes.margin, sizes.status
     authors = dimension_factor == "authors"
     if collapse:
-        matrices, searched = _end_to_end(weights, sample, reference, authors), [*_POWERS, 2 / len(weights.layers)]
+        matrices, searched = _end_to_end(weights, sample, reference, authors), [*_POWERS, 2 / len(outline(weights.net))]
     else:
         log_inputs = sample.log_patch_norms if augmented or measured else sizes.largest
         matrices, searched = _layers(weights, log_inputs + sizes.after, reference, authors), _POWERS
@@ -150,16 +150,16 @@ def rank_sparse(
 def _candidates(p: Any, searched: np.ndarray, count: int, dtype: Any) -> jax.Array:
     """The powers to try, [candidates, matrices]."""
     if p is None:
-        return jnp.asarray(np.tile(searched[:, None], count).astype(dtype))
+        return xp.asarray(np.tile(searched[:, None], count).astype(dtype))
     plain = [entry for entry in jax.tree.leaves(p) if not isinstance(entry, jax.Array | np.ndarray)]
     in_range = all(isinstance(entry, numbers.Real) and 0 <= float(entry) <= 2 for entry in plain)
-    if not in_range or jnp.asarray(p).shape not in ((), (count,)):
+    if not in_range or xp.asarray(p).shape not in ((), (count,)):
         raise ValueError(f"p must be a number between 0 and 2, or {count} of them, one a layer; got {p!r}")
-    return jnp.broadcast_to(jnp.asarray(p, dtype), (1, count))
+    return xp.broadcast_to(xp.asarray(p, dtype), (1, count))
 
 
 def _layers(weights: Weights, log_gain: jax.Array, reference: Any, authors: bool) -> _Matrices:
-    layers = weights.layers
+    layers = outline(weights.net)
     shapes = np.array([(layer.units, layer.fan_in) for layer in layers], float)
     full_rank, sides = shapes.min(1), shapes.sum(1)
     # A layer's outputs all add up to its error, except that the loss reads the logits in ℓ∞.
@@ -179,19 +179,13 @@ def _end_to_end(weights: Weights, sample: Sample, reference: Any, authors: bool)
     for each in operations(net):
         require(each.linear, "a linear network for collapse=True", f"there is a {each.label} {each.place}")
 
-    def matrix_of(base: Weights) -> jax.Array:
-        zeros = jax.tree.map(lambda shape: jnp.zeros((1, *shape), weights.dtype), net.input_shape, is_leaf=_is_shape)
-        origin, unravel = ravel_pytree(zeros)
-        return jax.jacrev(lambda x: base.apply(unravel(x)).ravel())(origin)
-
-    matrix = matrix_of(weights)
-    full_rank = side = min(matrix.shape)
-    if reference is not None:
-        matrix -= matrix_of(reference)
-    elif is_dense_chain(net):
-        full_rank = min(side, *(layer.units for layer in weights.layers))
-    sides = np.array([sum(matrix.shape)], float)
-    values = linalg.singular_values(matrix)[None, :full_rank]
+    inputs = sum(map(math.prod, jax.tree.leaves(net.input_shape, is_leaf=_is_shape)))
+    shape = math.prod(net.output_shape), inputs
+    full_rank = side = min(shape)
+    if reference is None and is_dense_chain(net):
+        full_rank = min(side, *(layer.units for layer in outline(net)))
+    sides = np.array([sum(shape)], float)
+    values = end_to_end_singular_values(weights, reference)[None, :full_rank]
     spread = np.ones(1) if authors else side / sides
     return _Matrices(values, np.array([full_rank], float), sides, spread, sample.log_max_input_norm[None])
 
@@ -204,7 +198,7 @@ def _weight_decay_terms(weights: Weights, product: _Matrices, reference: Any) ->
     """Both sides of Σσ^{2/L} ≤ (1/L)·Σ‖A_i‖_F², where the σ are those of the matrices' plain product."""
     if reference is not None or not is_dense_chain(weights.net):
         return {}
-    depth = len(weights.layers)
+    depth = len(outline(weights.net))
     return {
         "log_schatten_sum": log_sum(2 / depth * safe_log(product.values)),
         "log_weight_decay": log_sum(2 * weights.log_group_norms(2, 2)) - math.log(depth),
@@ -215,28 +209,27 @@ def _best_terms(
     matrices: _Matrices, log_gamma: jax.Array, powers: jax.Array, rank_tolerance: float | None
 ) -> dict[str, jax.Array]:
     values = without_noise(matrices.values, rank_tolerance)
-    log_sides, log_spread = (jnp.asarray(np.log(x), values.dtype) for x in (matrices.sides, matrices.spread))
+    log_sides, log_spread = (xp.asarray(np.log(x), values.dtype) for x in (matrices.sides, matrices.spread))
     counted = np.arange(values.shape[1]) < matrices.full_rank[:, None] if rank_tolerance is None else values != 0
-    rank = jnp.sum(counted, 1, jnp.int32)
-    log_rank = safe_log(rank.astype(values.dtype))
+    rank = xp.sum(counted, 1, np.int32)
+    log_rank = safe_log(rank).astype(values.dtype)
     log_gain = matrices.log_gain - log_gamma
     logs = safe_log(values) + log_gain[:, None]
-    zero = logs == -jnp.inf
+    zero = logs == -np.inf
 
-    def log_terms(p: jax.Array) -> jax.Array:
-        log_total = log_sum(jnp.where(zero, -jnp.inf, p[:, None] * jnp.where(zero, 0, logs)), 1)
-        empty = log_total == -jnp.inf
-        mixed = (2 * jnp.where(empty, 0, log_total) + p * log_spread) / (p + 2)
-        return log_sides + jnp.where(p == 0, log_rank, jnp.where(empty, -jnp.inf, mixed))
-
-    tried = jax.vmap(log_terms)(powers)
-    best = jnp.argmin(tried, 0)[None]
-    log_mean = jnp.where(counted, logs, 0).sum(1) / jnp.maximum(rank, 1).astype(values.dtype)
+    # For each power, each matrix and each value.
+    weighted = powers[..., None] * xp.where(zero, 0, logs)[None]
+    log_total = log_sum(xp.where(zero[None], -np.inf, weighted), 2)
+    empty = log_total == -np.inf
+    mixed = (2 * xp.where(empty, 0, log_total) + powers * log_spread[None]) / (powers + 2)
+    tried = log_sides[None] + xp.where(powers == 0, log_rank[None], xp.where(empty, -np.inf, mixed))
+    best = xp.argmin(tried, 0)[None]
+    log_mean = xp.where(counted, logs, 0).sum(1) / xp.maximum(rank, 1).astype(values.dtype)
     return {
-        "p": jnp.take_along_axis(powers, best, 0)[0],
+        "p": xp.take_along_axis(powers, best, 0)[0],
         "rank": rank,
-        "log_contribution": jnp.take_along_axis(tried, best, 0)[0],
+        "log_contribution": xp.take_along_axis(tried, best, 0)[0],
         "log_count": log_sides + log_rank,
         "log_gain": log_gain,
-        "log_break_even": jnp.where(rank == 0, -jnp.inf, log_mean + (log_spread - log_rank) / 2),
+        "log_break_even": xp.where(rank == 0, -np.inf, log_mean + (log_spread - log_rank) / 2),
     }

@@ -10,7 +10,7 @@ from jaxbounds.extend import (
     Weights,
     checked_number,
     dense_chain,
-    formula,
+    host_formula,
     log_sum,
     measure,
     operations,
@@ -22,7 +22,7 @@ from jaxbounds.extend import (
 SOURCE = "Neyshabur, Tomioka, Srebro 2015, arXiv 1503.00036"
 
 
-@formula(name="rates.group_norm")
+@host_formula("rates.group_norm")
 def group_norm(weights: Weights, sample: Sample, *, margin: Margin = None, p: float = 2, q: float = 2) -> Measure:
     """Gives Neyshabur 2015's rate from the layers' group norms.
 
@@ -55,7 +55,7 @@ def group_norm(weights: Weights, sample: Sample, *, margin: Margin = None, p: fl
     )
 
 
-@formula(name="rates.path_norm")
+@host_formula("rates.path_norm")
 def path_norm(weights: Weights, sample: Sample, *, margin: Margin = None) -> Measure:
     """Gives Neyshabur 2015's rate from the path norm.
 

@@ -2,9 +2,6 @@
 
 import math
 
-import jax.numpy as jnp
-
-from jaxbounds import linalg
 from jaxbounds.extend import (
     Margin,
     Measure,
@@ -12,17 +9,19 @@ from jaxbounds.extend import (
     Sample,
     Weights,
     dense_chain,
-    formula,
+    host_formula,
     log_add,
     log_norm,
+    matrix_norm,
     measure,
+    of_matrix,
     safe_log,
 )
 
 SOURCE = "Neyshabur, Li, Bhojanapalli, LeCun, Srebro 2018, arXiv 1805.12076"
 
 
-@formula(name="rates.unit_wise")
+@host_formula("rates.unit_wise")
 def unit_wise(
     weights: Weights, sample: Sample, *, margin: Margin = None, reference: Reference = None, spectral: bool = False
 ) -> Measure:
@@ -50,10 +49,11 @@ def unit_wise(
     (_, units, classes), log_n = chain.widths, sample.log_draws
     log_inputs = sample.log_input_norm + math.log(chain.input_scale)
     if spectral and reference is not None:
-        log_hidden, status = safe_log(linalg.spectral_norm(chain.matrix(reference, 0).T)) + log_inputs, jnp.int32(0)
+        log_hidden, status = safe_log(of_matrix(matrix_norm, chain, reference, 0)) + log_inputs, 0
     else:
         log_hidden, status = chain.log_reference_activations(sample, reference)
-    log_capacity, log_impact = log_norm(chain.matrix(weights.minus(reference), 0)), log_norm(chain.matrix(weights, 1))
+    log_capacity = of_matrix(log_norm, chain, weights.minus(reference), 0)
+    log_impact = of_matrix(log_norm, chain, weights, 1)
     log_norm_term = log_impact + log_add(log_capacity + log_inputs, log_hidden) - safe_log(margin)
     log_norm_term += math.log(classes) / 2 - log_n
     log_width_term = (math.log(units) - log_n) / 2

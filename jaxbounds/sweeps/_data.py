@@ -11,9 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbounds.margins import Loss, Targets, block_size, blocks, checked_examples, checked_targets, warn_if_unshifted
-from jaxbounds.network import Examples, Net
+from jaxbounds._base import chunks_of, even_size
+from jaxbounds.margins import Loss, Targets, checked_examples, checked_targets, warn_if_unshifted
+from jaxbounds.network import Examples, Net, entries_of
 
+_HASHED_ENTRIES = 2**22
 _INPUT_KEYS = ("x", "X", "image", "images", "input", "inputs")
 _LABEL_KEYS = ("y", "Y", "label", "labels", "target", "targets")
 
@@ -36,8 +38,8 @@ class Data:
         if not np.array_equal(self.labels, targets):
             hasher.update(self.labels.tobytes())
         for array in arrays:
-            for rows, _, count in blocks(array, None, block_size(array)):
-                hasher.update(np.ascontiguousarray(rows[:count], np.result_type(rows.dtype, np.float32)).data)
+            for rows, counted in chunks_of(array, even_size(len(array), _HASHED_ENTRIES // entries_of(array))):
+                hasher.update(np.ascontiguousarray(rows[counted], np.result_type(rows.dtype, np.float32)).data)
         return hasher.hexdigest()
 
 

@@ -17,8 +17,8 @@ import jax
 from jaxbounds import bounds
 from jaxbounds._base import (
     UnsupportedError,
-    device_mesh,
     from_all_hosts,
+    in_a_row,
     listed,
     outside_mesh,
     progress_bar,
@@ -26,7 +26,8 @@ from jaxbounds._base import (
 )
 from jaxbounds.margins import Loss, checked_examples, largest_chunk
 from jaxbounds.network import Leaves, Net, check_net, match_reference
-from jaxbounds.sweeps._columns import HOLDOUT, Column, choose_columns
+from jaxbounds.sweeps._choice import choose_columns
+from jaxbounds.sweeps._column import Column
 from jaxbounds.sweeps._data import Data, read_samples
 from jaxbounds.sweeps._engine import Engine
 from jaxbounds.sweeps._sources import Loaded, Reader, by_net, list_entries
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 # Raise this when a formula's result is corrected, so that no saved row with the old result is used again.
 _RESULTS_REVISION = 2
+_HOLDOUT = "bounds.holdout"
 
 
 @outside_mesh
@@ -107,7 +109,8 @@ def evaluate(
       >>> table["measures.lipschitz"].round(3).tolist()
       [1.0, 3.0]
     """
-    options = None if margin is None else traced_number("margin", margin), traced_number("delta", delta, "(0, 1)")
+    options = {"margin": None if margin is None else traced_number("margin", margin)}
+    options["delta"] = traced_number("delta", delta, "(0, 1)")
     if not (callable(net) or isinstance(net, Mapping)):
         check_net(net)
     entries = list_entries(net if isinstance(net, Net) else None, checkpoints)
@@ -130,17 +133,17 @@ def evaluate(
         reader = Reader(each, entries, entries[indices[0]], reference, subtree=subtree, spare=spare, hashed=hashed)
         if reader.has_reference:
             match_reference(each, Leaves(()))
-        mesh = None if reader.keeps_sharding else device_mesh()
-        engines[each] = Engine(each, reader, tried, samples[each], options, batch_size, mesh, checkpoints=len(indices))
-        described = _settings(each, samples[each], options, reader) if hashed else ""
-        origins |= dict.fromkeys(indices, Origin(reader, described, engines[each].column_identities()))
+        mesh = in_a_row(jax.local_devices()) if len(indices) == 1 and not reader.keeps_sharding else None
+        engines[each] = Engine(each, reader, tried, samples[each], options, batch_size, mesh)
+        described = _settings(each, samples[each], list(options.values()), reader) if hashed else ""
+        origins |= dict.fromkeys(indices, Origin(reader, described, engines[each].identities(hashed=hashed)))
         if unlabelled:
             twins |= disagreements(
                 each, reader, {i: entries[i] for i in indices}, unlabelled[each], settings, batch_size
             )
     if unlabelled:
         derived[DISAGREEMENT] = lambda index, _: twins.get(index, math.nan)
-    skipped = _skipped(chosen, [engine.program.skipped for engine in engines.values()]) | skipped
+    skipped = _skipped(chosen, [engine.skipped for engine in engines.values()]) | skipped
     names = list(dict.fromkeys([*FIXED_COLUMNS, *LOSS_COLUMNS, *(n for o in origins.values() for n in o.identities)]))
 
     is_first_host = jax.process_index() == 0
@@ -153,13 +156,16 @@ def evaluate(
         advance(len(store.rows))
         for each, indices in groups.items():
             engine, waiting = engines.pop(each), [index for index in indices if index not in store.rows]
-            for group, loaded in _loaded_groups(waiting, engine, lambda i: origins[i].reader.load(entries[i])):
-                store.add(_finished(group, loaded, engine))
+            together = origins[indices[0]].reader.keeps_sharding
+            for group in _finished_groups(
+                waiting, engine, lambda i: origins[i].reader.load(entries[i]), together=together
+            ):
+                store.add(group)
                 advance(len(group))
     table = as_frame(store.table_rows(), [*names, *derived])
     left_out = list(dict.fromkeys(path for each in groups for path in each.left_out))
     # The engine shows the columns' functions only the training data.
-    from_test = ["test_error", "test_loss", *({HOLDOUT} & derived.keys())]
+    from_test = ["test_error", "test_loss", *({_HOLDOUT} & derived.keys())]
     table.attrs |= {"skipped": skipped, "from_test_data": from_test, "left_out": left_out}
     table.attrs |= {"hyperparameters": settings} if settings else {}
     if shown:
@@ -176,15 +182,15 @@ def _with_holdout_apart(
     fault = "there is no test data" if test is None else ""
     if test is not None and test.targets.indices is None:
         fault = "for regression it needs the loss's range; call bounds.holdout with loss_range="
-    holdout = next((column for column in chosen if column.name == HOLDOUT and column.function is bounds.holdout), None)
+    holdout = next((column for column in chosen if column.name == _HOLDOUT and column.function is bounds.holdout), None)
     others = tuple(column for column in chosen if column is not holdout)
     if any(c.without_options is bounds.holdout for c in others) or (holdout and not holdout.optional and fault):
         raise ValueError(
-            f"'{HOLDOUT}' needs test data with class labels: pass test=, and ask for the column by that name"
+            f"'{_HOLDOUT}' needs test data with class labels: pass test=, and ask for the column by that name"
         )
     if holdout is None or test is None or fault:
-        return others, {}, {HOLDOUT: fault} if holdout else {}
-    return others, {HOLDOUT: functools.partial(_holdout, test, delta)}, {}
+        return others, {}, {_HOLDOUT: fault} if holdout else {}
+    return others, {_HOLDOUT: functools.partial(_holdout, test, delta)}, {}
 
 
 def _skipped(chosen: Sequence[Column], by_net: Sequence[Mapping[str, str]]) -> dict[str, str]:
@@ -212,33 +218,36 @@ def _holdout(test: Data, delta: float, _: int, row: Row) -> float:
         return math.nan
     if test.targets.counted is None:
         return bounds.binomial_upper(round(error * n), n, delta)
-    return bounds.kl_upper(min(1, error * (1 + 1e-13)), -math.log(delta) / n)
+    return bounds.mean_upper(error, -math.log(delta) / n)
 
 
-def _loaded_groups(
-    waiting: Sequence[int], engine: Engine, load: Callable[[int], Loaded]
-) -> Iterator[tuple[Sequence[int], dict[int, Loaded]]]:
-    """Groups of entries with this host's share of them loaded. The next group loads while one is computed."""
-    groups = [waiting[start : start + engine.group_size] for start in range(0, len(waiting), engine.group_size)]
-    slots = engine.own_slots()
+def _finished_groups(
+    waiting: Sequence[int], engine: Engine, load: Callable[[int], Loaded], *, together: bool
+) -> Iterator[list[tuple[int, str, Row]]]:
+    """Each entry's index, key and row, in groups of one for each device. The next group loads while one is computed.
 
-    def load_group(group: Sequence[int]) -> dict[int, Loaded]:
-        return {slot: load(group[slot]) for slot in slots if slot < len(group)}
+    The key is empty if the entry could not be read, so that it is tried again. Checkpoints that are sharded are
+    computed by all hosts `together`.
+    """
+    devices = jax.local_devices()[:1] if together else jax.devices()
+    groups = [waiting[start : start + len(devices)] for start in range(0, len(waiting), len(devices))]
 
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    def load_group(group: Sequence[int]) -> list[tuple[int, Any, Loaded]]:
+        own = zip(group, devices, strict=False)
+        return [(index, device, load(index)) for index, device in own if device.process_index == jax.process_index()]
+
+    def finish(index: int, device: Any, loaded: Loaded) -> tuple[int, str, Row]:
+        if failure := max(from_all_hosts(loaded.failure)) if together else loaded.failure:
+            return index, "", {"status": failure}
+        with jax.default_device(device) if len(devices) > 1 else contextlib.nullcontext():
+            return index, loaded.key, engine.row(loaded)
+
+    with concurrent.futures.ThreadPoolExecutor(1 + jax.local_device_count()) as pool:
         coming = pool.submit(load_group, groups[0] if groups else [])
-        for group, following in zip(groups, [*groups[1:], []], strict=False):
-            loaded, coming = coming.result(), pool.submit(load_group, following)
-            yield group, loaded
-
-
-def _finished(group: Sequence[int], loaded: Mapping[int, Loaded], engine: Engine) -> list[tuple[int, str, Row]]:
-    """Each entry's index, key and row. The key is empty if it could not be read, so that it is tried again."""
-    reports = from_all_hosts([(slot, item.key, item.failure) for slot, item in loaded.items()])
-    # Where several hosts read one checkpoint, any host's failure counts.
-    outcomes = {slot: rest for slot, *rest in sorted((r for host in reports for r in host), key=lambda r: r[2])}
-    rows = engine.rows(loaded) if any(not failure for _, failure in outcomes.values()) else []
-    return [(group[slot], key, {"status": fault} if fault else rows[slot]) for slot, (key, fault) in outcomes.items()]
+        for following in [*groups[1:], []][: len(groups)]:
+            own, coming = coming.result(), pool.submit(load_group, following)
+            rows = list((pool.map if len(own) > 1 else map)(lambda each: finish(*each), own))
+            yield rows if together else [row for host in from_all_hosts(rows) for row in host]
 
 
 def _print_skipped(skipped: Mapping[str, str]) -> None:

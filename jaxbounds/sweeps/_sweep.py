@@ -9,28 +9,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jaxbounds._base import (
+    AXIS,
     SPLIT,
     WHOLE,
     Params,
     Skeleton,
     align_paths,
-    data_mesh,
-    device_mesh,
+    as_numpy,
     filtered_jit,
-    is_concrete,
+    in_a_row,
+    is_key,
+    is_on_host,
     is_sharded,
+    is_traced,
     listed,
-    local_copy,
     named_leaves,
-    place,
-    place_rows,
     replace_leaves,
     split_arrays,
-    spread,
     whole_number,
     without_mesh,
 )
@@ -65,7 +63,13 @@ def stack(checkpoints: Iterable[Params]) -> Params:
                     f"but {np.shape(column[0])} in checkpoint 0"
                 )
             column.append(leaves[name])
-    return replace_leaves(trees[0], {name: jnp.stack(column) for name, column in columns.items()})
+    return replace_leaves(trees[0], {name: _stacked(column) for name, column in columns.items()})
+
+
+def _stacked(arrays: list[Any]) -> jax.Array:
+    if all(is_on_host(array) and not is_key(array) for array in arrays):
+        return jax.device_put(np.stack(arrays))
+    return jnp.stack(arrays)
 
 
 def sweep(fn: Callable[[Params], Any], stacked: Params, *, batch_size: int = 1) -> Any:
@@ -101,25 +105,22 @@ def sweep(fn: Callable[[Params], Any], stacked: Params, *, batch_size: int = 1) 
     count = counts.pop()
     # Inside a caller's transformation, placement is the caller's business.
     # So is that of checkpoints which are each spread over the devices already.
-    mesh = device_mesh() if is_concrete(arrays) and not any(is_sharded(array, 1) for array in arrays) else None
+    mesh = None if is_traced(arrays) or any(is_sharded(array, 1) for array in arrays) else in_a_row(jax.devices())
     if mesh is None:
         return _compiled(fn)(arrays, skeleton, count, batch_size, None)
     with without_mesh():
         results = _compiled(fn)([_placed(array, mesh) for array in arrays], skeleton, count, batch_size, mesh)
-        return local_copy(results) if is_concrete(results) else results
+        return results if is_traced(results) else jax.device_put(jax.tree.map(as_numpy, results))
 
 
 def _placed(array: Any, mesh: Mesh) -> jax.Array:
     """A stack split evenly over the devices, filled up with its last checkpoint; a single one goes to all of them."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        array = multihost_utils.process_allgather(array, tiled=True)
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         return jax.random.wrap_key_data(_placed(jax.random.key_data(array), mesh), impl=jax.random.key_impl(array))
-    host, count = np.asarray(array), len(array)
-    if count == 1:
-        return place(host, mesh, WHOLE)
-    rows = mesh.size * math.ceil(count / mesh.size)
-    return place_rows(lambda row: host[min(row, count - 1)], (rows, *host.shape[1:]), mesh)
+    host, count = as_numpy(array), len(array)
+    rows = np.minimum(np.arange(1 if count == 1 else mesh.size * math.ceil(count / mesh.size)), count - 1)
+    sharding = NamedSharding(mesh, WHOLE if count == 1 else SPLIT)
+    return jax.make_array_from_callback((len(rows), *host.shape[1:]), sharding, lambda index: host[rows[index[0]]])
 
 
 # Small, since each entry keeps alive whatever data its function closes over.
@@ -130,12 +131,15 @@ def _compiled(fn: Callable[[Params], Any]) -> Callable[..., Any]:
             size = min(batch_size, len(arrays[0]))
             return lax.map(lambda one: fn(skeleton.fill(one)), arrays, batch_size=size if size > 1 else None)
 
-        if count > 1:
-            return jax.tree.map(lambda result: result[:count], spread(mapped, mesh, (SPLIT,))(arrays))
-        token = data_mesh.set(mesh)
-        try:
+        def gathered(arrays: list[jax.Array]) -> Any:
+            return jax.tree.map(lambda part: lax.all_gather(part, AXIS, tiled=True)[:count], mapped(arrays))
+
+        if mesh is None:
             return mapped(arrays)
-        finally:
-            data_mesh.reset(token)
+        if count > 1:
+            return jax.shard_map(gathered, mesh=mesh, in_specs=SPLIT, out_specs=WHOLE, check_vma=False)(arrays)
+        # A fold that finds this mesh round it shares out its data.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return mapped(arrays)
 
     return filtered_jit(sweep)

@@ -127,11 +127,11 @@ def _project(net: Net, params: Params, limits: dict[int, Any], method: str) -> P
 def _limited(net: Net, leaves: Leaves, limits: dict[int, Any], method: str) -> Written:
     weights, layers = bind(net, leaves), layers_of(net)
     tied = {index: group for group in tied_layers(net) for index in group}
-    limits = {index: limit.astype(weights.kernel(index).dtype) for index, limit in limits.items()}
+    limits = {index: limit.astype(weights.kernels[index].dtype) for index, limit in limits.items()}
     clipped = {}
     for index, limit in limits.items():
         if method == "clip" and index not in tied and layers[index].operator.kind != "conv":
-            kernel, cut = weights.kernel(index), _CLIP_AT * limit
+            kernel, cut = weights.kernels[index], _CLIP_AT * limit
             clipped[index] = (
                 kernel - _excess(kernel / cut) * cut if layers[index].operator.is_matrix else kernel.clip(-cut, cut)
             )
@@ -142,7 +142,7 @@ def _limited(net: Net, leaves: Leaves, limits: dict[int, Any], method: str) -> W
 
     def uppers(indices: Iterable[int]) -> tuple[Kernels, dict[int, jax.Array]]:
         now = bind(net, with_arrays(net, leaves, edit.leaves))
-        return now, {index: layers[index].operator.norm(now.kernel(index), upper=True) for index in indices}
+        return now, {index: layers[index].operator.norm(now.kernels[index], upper=True) for index in indices}
 
     for room in _ROOMS if narrow else _ROOMS[:1]:
         weights, norms = uppers(limits if room == _ROOMS[0] else narrow)
@@ -151,7 +151,7 @@ def _limited(net: Net, leaves: Leaves, limits: dict[int, Any], method: str) -> W
         least = {
             index: jnp.stack([factors[i] for i in tied.get(index, [index]) if i in factors]).min() for index in factors
         }
-        more = written(net, with_arrays(net, leaves, edit.leaves), {i: weights.kernel(i) * least[i] for i in least})
+        more = written(net, with_arrays(net, leaves, edit.leaves), {i: weights.kernels[i] * least[i] for i in least})
         edit = Written(edit.leaves | more.leaves, edit.missed | more.missed)
     return edit._replace(
         missed=edit.missed | {index: norm > limits[index] for index, norm in uppers(narrow)[1].items()}

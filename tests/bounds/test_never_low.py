@@ -7,7 +7,6 @@ import pytest
 from flax import nnx
 
 import jaxbounds as jb
-from jaxbounds.margins import _blocks
 
 EYE = np.eye(2, dtype=np.float32)
 X = np.tile(EYE, (500, 1))
@@ -33,13 +32,12 @@ def test_a_sample_of_another_key_is_flagged():
 
 def test_many_chunks_lose_nothing_of_the_norms():
     x = jnp.tile(1e6 * EYE, (15_000, 1))
-    sample = jb.observe(LINEAR, {"w": EYE}, x, None, batch_size=1)
+    sample = jax.jit(lambda x: jb.observe(LINEAR, {"w": EYE}, x, None, batch_size=1))(x)
     np.testing.assert_allclose([sample.input_norm, *sample.activation_norms], 1e6 * 30_000**0.5, rtol=1e-5)
 
 
-def test_many_blocks_lose_nothing_of_the_norms(monkeypatch):
-    monkeypatch.setattr(_blocks, "_BLOCK_ENTRIES", 2)
-    sample = jb.observe(LINEAR, {"w": EYE}, np.tile(1e30 * EYE, (1_000, 1)), None)
+def test_many_chunks_of_huge_inputs_lose_nothing_of_the_norms():
+    sample = jb.observe(LINEAR, {"w": EYE}, np.tile(1e30 * EYE, (1_000, 1)), None, batch_size=1)
     assert sample.input_norm == pytest.approx(1e30 * 2_000**0.5, rel=2e-5)
 
 

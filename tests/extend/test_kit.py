@@ -1,5 +1,4 @@
 import ast
-import importlib
 import math
 import pathlib
 import re
@@ -16,19 +15,18 @@ from tests.spectra import svd, with_spectrum
 
 PACKAGE = pathlib.Path(jb.__file__).parent
 FORMULAS = [path for name in ("measures", "rates", "bounds") for path in (PACKAGE / name).glob("_[a-z]*.py")]
+FORMULAS = [path for path in FORMULAS if "@host_formula(" in path.read_text(encoding="utf-8")]
 
 
 @pytest.mark.parametrize("path", FORMULAS, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_our_formulas_use_only_public_names(path):
+def test_our_formulas_use_only_the_kit(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxbounds"):
-            if not node.module.startswith(f"jaxbounds.{path.parent.name}."):
-                public = jb.compression if node.module == "jaxbounds._codec" else importlib.import_module(node.module)
-                assert {alias.name for alias in node.names} <= set(public.__all__)
+            assert node.module.startswith(("jaxbounds.extend", f"jaxbounds.{path.parent.name}.")) or [
+                alias.name for alias in node.names
+            ] == ["measures"]
         elif isinstance(node, ast.Attribute):
             assert not node.attr.startswith("_"), node.attr
-            if getattr(node.value, "id", "") in ("linalg", "measures"):
-                assert node.attr in getattr(jb, node.value.id).__all__
 
 
 def test_the_walk_through():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import jaxbounds as jb
-from jaxbounds.margins import _blocks
 from tests.nets import mlp, random_params, worked_example
 
 PARAMS = random_params(0, (5, 7, 3))
@@ -31,8 +30,7 @@ def test_chunks_do_not_matter(batch_size):
     assert_matches_numpy(jb.observe(NET, PARAMS, X, Y, batch_size=batch_size))
 
 
-def test_memory_mapped_inputs_go_block_by_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(_blocks, "_BLOCK_ENTRIES", 50)
+def test_memory_mapped_inputs_go_chunk_by_chunk(tmp_path):
     np.save(tmp_path / "x.npy", X)
     assert_matches_numpy(jb.observe(NET, PARAMS, np.load(tmp_path / "x.npy", mmap_mode="r"), Y, batch_size=5))
 

@@ -147,9 +147,11 @@ def test_regimes(p, q, depth, expected):
 
 def test_bad_options_and_unknown_operations():
     net, params, *_ = worked_example(False)
-    for p in (0.5, math.nan, math.inf, "2", jnp.float32(2)):
+    for p in (0.5, math.nan, math.inf, "2"):
         with pytest.raises(ValueError, match="p must be"):
             jb.measures.path_norm(net, params, p=p)
+    with pytest.raises(ValueError, match="p must be a Python number"):
+        jax.jit(lambda p: jb.measures.path_norm(net, params, p=p))(2.0)
     with pytest.raises(ValueError, match="q must be at least 1"):
         jb.measures.group_norm(net, params, q=0)
     with pytest.raises(ValueError, match="depth"):

@@ -9,9 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxbounds as jb
-from jaxbounds.extend import _weights
-from jaxbounds.margins import _blocks
-from jaxbounds.network._operators import Dense
+from jaxbounds import linalg
 from jaxbounds.sweeps._engine import Engine
 from tests.nets import mlp, random_params, worked_example
 
@@ -21,7 +19,7 @@ RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(31, 4)).astype(np.float32), RNG.integers(3, size=31)
 NET = jb.trace(mlp, CHECKPOINTS[0], X)
 COLUMNS = ["measures.distance", "rates.spectral_margin"]
-COMPUTATIONS = [(Dense, "spectra"), (_weights, "upper_from_estimate"), (Dense, "norm")]
+COMPUTATIONS = [(linalg, "host_singular_values"), (linalg, "host_norm")]
 
 
 def evaluate(checkpoints=CHECKPOINTS, **options):
@@ -49,15 +47,15 @@ def computed(monkeypatch):
     class Count(list):
         limit = None
 
-    count, rows = Count(), Engine.rows
+    count, rows = Count(), Engine.row
 
-    def counted(self, group):
+    def counted(self, loaded):
         if len(count) == count.limit:
             raise KeyboardInterrupt
-        count.extend(group)
-        return rows(self, group)
+        count.append(loaded.key)
+        return rows(self, loaded)
 
-    monkeypatch.setattr(Engine, "rows", counted)
+    monkeypatch.setattr(Engine, "row", counted)
     return count
 
 
@@ -80,12 +78,13 @@ def test_all_columns_of_the_worked_example_with_each_norm_computed_once(monkeypa
     assert "bias" in table.attrs["skipped"]["bounds.spectral_margin_original"]
     assert "bounds.spectral_margin_original" not in table
     assert re.search("skipped .*bounds.spectral_margin_original.*: needs .* bias", capsys.readouterr().err)
-    # For each of two layers: an SVD of the weights and of their offset, one upper bound, and the reference's norm.
-    assert [spy.call_count for spy in spies] == [4, 2, 2]
+    # For each of two layers: the spectra of the weights, of their offset, and of that with its bias; the norms of the
+    # weights, the offset and the reference; and one upper bound. The inputs' Gram matrix has one too.
+    of_numbers = [[call for call in spy.call_args_list if np.nan_to_num(call.args[0]).any()] for spy in spies]
+    assert list(map(len, of_numbers)) == [6, 9]
 
 
-def test_ragged_blocks_and_more_checkpoints_compile_nothing_new(monkeypatch, no_compilation):
-    monkeypatch.setattr(_blocks, "_BLOCK_ENTRIES", 44)
+def test_ragged_chunks_and_more_checkpoints_compile_nothing_new(no_compilation):
     evaluate(CHECKPOINTS[:2], test=(X[:7], Y[:7]), batch_size=4)
     with no_compilation():
         table = evaluate(test=(X[:7], Y[:7]), batch_size=4)

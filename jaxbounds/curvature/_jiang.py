@@ -1,4 +1,4 @@
-"""Sets of columns that pass over the data many times, and so run only when they are asked for."""
+"""The measures of Jiang et al. (2020), as one set of columns."""
 
 import functools
 import math
@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbounds import curvature, measures
-from jaxbounds.curvature import EPSILON, Observed, Trainable
+from jaxbounds import measures
+from jaxbounds.curvature._door import Observed
+from jaxbounds.curvature._flatness import EPSILON, flatness
+from jaxbounds.curvature._objective import Trainable
 from jaxbounds.extend import (
     Measure,
     Reference,
@@ -25,26 +27,6 @@ from jaxbounds.extend import (
     safe_log,
 )
 from jaxbounds.margins import Loss
-from jaxbounds.network import TreeKernels
-
-
-def _column(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    @formula(name=f"curvature.{function.__name__}", mask_arrays=False)
-    def column(weights: Weights, sample: Sample, x: Any, y: Any, *, loss: Loss | None = None) -> Any:
-        return function(weights.net, weights.params, x, Observed(y, sample), loss=loss, **options)
-
-    return column
-
-
-CURVATURE = {
-    "curvature.top_eigenvalue": _column(curvature.top_eigenvalue),
-    "curvature.trace": _column(curvature.trace),
-    "curvature.fisher_rao": _column(curvature.fisher_rao),
-    "curvature.flatness": _column(curvature.flatness),
-    "curvature.relative_flatness": _column(curvature.flatness, relative=True),
-    "curvature.sharpness": _column(curvature.sharpness),
-    "curvature.relative_sharpness": _column(curvature.sharpness, relative=True),
-}
 
 
 @formula(name="jiang")
@@ -63,7 +45,7 @@ def jiang(
         weights,
         reference,
         sample,
-        functools.partial(curvature.flatness, weights.net, weights.params, x, Observed(y, sample), loss=loss),
+        functools.partial(flatness, weights.net, weights.params, x, Observed(y, sample), loss=loss),
     )
     return {
         name: measure(log_value=(log - sample.log_draws) / 2, status=status, mark="restated")
@@ -99,15 +81,15 @@ def _of_norms(weights: Weights, reference: Weights | None) -> tuple[dict[str, ja
 
 
 def _of_noise(
-    weights: Weights, reference: Weights | None, sample: Sample, flatness: Callable[..., Any]
+    weights: Weights, reference: Weights | None, sample: Sample, flatness_of: Callable[..., Any]
 ) -> dict[str, tuple[jax.Array, Any]]:
     def vector(each: Weights) -> jax.Array:
         return Trainable(each.net, each.net._graph.layout.match(each.params)).weights
 
     ours = vector(weights)
     # The identity is no vector of weights, so it counts as zero here.
-    moved = ours - vector(reference) if reference and isinstance(reference._kernels, TreeKernels) else ours
-    plain, relative = flatness(), flatness(relative=True)
+    moved = ours - vector(reference) if reference and reference._kernels.leaves else ours
+    plain, relative = flatness_of(), flatness_of(relative=True)
     found = {"flatness": (2 * jnp.log(plain.value), plain.status)}
     found["relative_flatness"] = 2 * jnp.log(relative.value), relative.status
     for suffix, centre in (("", ours), ("_from_reference", moved)):

@@ -1,0 +1,34 @@
+"""A hash of arrays' bits. Integer sums make it the same on the host and in any program on any device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbounds._base import any_in_jax, is_key, stop_gradient, xp
+from jaxbounds.linalg import scramble
+from jaxbounds.network._alike import figures
+
+_ENTRIES_IN_CACHE = 2**16
+
+
+def hash_of(arrays: Sequence[Any], seed: int) -> jax.Array:
+    hashes = figures(_hash, [(jax.random.key_data(a) if is_key(a) else a,) for a in arrays], cheap=True)
+    return xp.asarray(_in_order(hashes) ^ np.uint32(seed))
+
+
+def _hash(array: Any) -> Any:
+    """Row by row, since that keeps the shards of a matrix apart."""
+    bits = array if array.dtype == np.uint32 else stop_gradient(xp.asarray(array, np.float32)).view(np.uint32)
+    rows = bits.reshape(math.prod(bits.shape[:-1]), math.prod(bits.shape[-1:]))
+    odd = (scramble(np.arange(1, rows.shape[1] + 1, dtype=np.uint32)) | np.uint32(1))[None]
+    pieces = [rows] if any_in_jax([rows]) else np.array_split(rows, 1 + rows.size // _ENTRIES_IN_CACHE)
+    # The high bits are folded down, or two changes of sign would cancel.
+    return _in_order(xp.concatenate([((piece ^ (piece >> 16)) * odd).sum(1, dtype=np.uint32) for piece in pieces]))
+
+
+def _in_order(hashes: Any) -> Any:
+    places = scramble(np.arange(1, len(hashes) + 1, dtype=np.uint32))
+    return scramble(hashes + places).sum(dtype=np.uint32)
