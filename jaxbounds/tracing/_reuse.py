@@ -14,11 +14,12 @@ from jax.extend.core import primitives
 from jaxbounds._base import is_key
 
 _MOST_PROGRAMS = 32
-_WITH_OWN_DERIVATIVE = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
+# These carry rules for `grad` and `vmap`, which are new closures each time. A finished program only runs this option.
+_BODIES = {"custom_jvp_call": ["call_jaxpr"], "custom_vjp_call": ["call_jaxpr"], "custom_vmap_call": ["call"]}
 
 
 def compiled_for(function: Callable[..., Any], *examples: Any, seldom_run: bool = False) -> Callable[..., Any]:
-    """`function`, compiled for arguments of these types. The result must not be differentiated.
+    """`function`, compiled for arguments of these types. The result must not be differentiated or mapped.
 
     The function is traced anew, so it reads whatever it closes over as that is now. It is compiled only if no recent
     function gave the same program. The arrays that it closes over are arguments of that program.
@@ -59,9 +60,9 @@ def _without_constants(traced: Any) -> tuple[Any, list[Any]]:
     values, variables = dict(zip(jaxpr.constvars, traced.consts, strict=True)), dict[Hashable, Any]()
 
     def lifted(atom: Any, numbers_too: bool = False) -> Any:
-        if not isinstance(atom, core.Literal) or not (atom.aval.shape or numbers_too):
+        if not isinstance(atom, core.Literal) or not (np.ndim(atom.val) or numbers_too):
             return atom
-        variable = variables.setdefault(id(atom.val) if atom.aval.shape else _constant(atom), core.Var(atom.aval))
+        variable = variables.setdefault(id(atom.val) if np.ndim(atom.val) else _constant(atom), core.Var(atom.aval))
         values[variable] = atom.val
         return variable
 
@@ -100,8 +101,7 @@ def _description(program: Any) -> Hashable:
         return _constant(one) if isinstance(one, core.Literal) else (numbers.setdefault(one, len(numbers)), one.aval)
 
     def step(equation: Any) -> Hashable:
-        # The rule for a derivative is a new closure each time, and the program is past being differentiated.
-        names = ["call_jaxpr"] if equation.primitive in _WITH_OWN_DERIVATIVE else sorted(equation.params)
+        names = _BODIES.get(equation.primitive.name, sorted(equation.params))
         options = tuple((name, _option(equation.params[name])) for name in names)
         return equation.primitive, options, equation.ctx, *map(atom, [*equation.invars, *equation.outvars])
 
@@ -113,7 +113,7 @@ def _description(program: Any) -> Hashable:
     )
 
 
-def _option(option: Any) -> Hashable:
+def _option(option: Any) -> Any:
     if isinstance(option, core.Jaxpr | core.ClosedJaxpr):
         return _description(option)
     return type(option), tuple(map(_option, option)) if isinstance(option, tuple | list) else option

@@ -17,10 +17,17 @@ Y = np.arange(12) % 3
 ONE = np.ones((1, 1), np.float32)
 
 
+class Looped(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        layer = nn.remat(nn.Dense)(3)
+        return jax.lax.scan(lambda h, _: (nn.relu(h), None), layer(x), length=2)[0]
+
+
 @pytest.mark.parametrize(
     "build",
-    [lambda _: models.MLP((4,), 3), lambda seed: nnx.Linear(2, 3, rngs=nnx.Rngs(seed))],
-    ids=["linen", "nnx"],
+    [lambda _: models.MLP((4,), 3), lambda _: Looped(), lambda seed: nnx.Linear(2, 3, rngs=nnx.Rngs(seed))],
+    ids=["linen", "looped", "nnx"],
 )
 def test_a_second_run_of_the_same_shapes_compiles_nothing(build, no_compilation):
     first, second = build(0), build(1)
@@ -28,6 +35,26 @@ def test_a_second_run_of_the_same_shapes_compiles_nothing(build, no_compilation)
     with no_compilation():
         options = {"steps": 5, "batch_size": 4, "target_loss": 0.2, "seed": 7, "checkpoint_steps": [1, 2]}
         training.train(second, optax.adam(3e-2), 2 * X, Y[::-1], **options)
+
+
+def test_a_first_run_compiles_only_its_start_its_shuffle_and_its_step(caplog):
+    x, y = np.ones((13, 7), np.float32), np.arange(13) % 5
+    with jax.log_compiles():
+        training.train(models.MLP((3,), 5), optax.adam(0.1), x, y, steps=3, batch_size=6, checkpoint_steps=[0, 1])
+    assert caplog.text.count("Finished XLA compilation") == 3
+
+
+def test_a_penalty_and_a_projection_that_are_made_anew_compile_nothing(no_compilation):
+    initial = {"params": {"kernel": np.ones((2, 3), np.float32), "bias": np.zeros(3, np.float32)}}
+    net = jb.trace(nn.Dense(3), initial, X)
+
+    def train():
+        optimizer = optax.chain(optax.sgd(0.1), training.spectral_projection(net, 1.0))
+        training.train(nn.Dense(3), optimizer, X, Y, steps=2, penalty=training.schatten_penalty(net, 0.1))
+
+    train()
+    with no_compilation():
+        train()
 
 
 def test_quantized_training_and_its_bytes_compile_nothing_again(no_compilation):
