@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbounds._base import Params, UnsupportedError, as_float, is_concrete, to_device, whole_number
 from jaxbounds.constructions._network import Construction, relu_network
-from jaxbounds.network import Activation, Net, bind, check_net
+from jaxbounds.network import Activation, Kernels, Net, Node, bind, check_net, walk
 
 _MOST_ENTRIES = 2**24
 
@@ -144,21 +144,24 @@ def _stages(net: Net, params: Params, most: int) -> tuple[list[int], list[_Stage
     sizes = [sum(math.prod(graph.nodes[index].shape) for index in own) for own in (*members, reads[-1])]
     _require_within(sum(sizes[1:]) * sum(sizes[:-1]) // len(sizes), whole_number("most_weights", most, 1))
 
-    def affine(given: list[jax.Array]) -> list[jax.Array]:
+    def affine(given: list[jax.Array], weights: Kernels) -> list[jax.Array]:
         """What each stage reads, with the input and the ReLUs' outputs as free variables."""
-        outputs: dict[int, jax.Array] = {}
+        free, read = dict[int, jax.Array](), dict[int, jax.Array]()
         for own, vector in zip(members, given, strict=True):
-            pieces = jnp.split(vector, np.cumsum([math.prod(graph.nodes[index].shape) for index in own])[:-1])
-            outputs |= {
-                index: piece.reshape(graph.nodes[index].shape) for index, piece in zip(own, pieces, strict=True)
-            }
-        for index, node in enumerate(graph.nodes):
-            if index not in outputs:
-                outputs[index] = graph.apply(node, [outputs[source] for source in node.inputs], weights.values)
-        return [jnp.concatenate([outputs[index].ravel() for index in own]) for own in reads]
+            nodes = [graph.nodes[index] for index in own]
+            pieces = jnp.split(vector, np.cumsum([math.prod(node.shape) for node in nodes])[:-1])
+            free |= {id(node): piece.reshape(node.shape) for node, piece in zip(nodes, pieces, strict=True)}
 
-    zeros = [jnp.zeros(size, weights.dtype) for size in sizes[:-1]]
-    biases, slopes = jax.device_get((affine(zeros), jax.jacfwd(affine)(zeros)))
+        def through(node: Node, *inputs: jax.Array) -> jax.Array:
+            read[id(node)] = inputs[0]
+            return free[id(node)] if id(node) in free else node.operation.apply(*inputs)
+
+        output, _ = walk(graph, weights.values, free[id(graph.nodes[0])], through=through)
+        hidden = [jnp.concatenate([read[id(graph.nodes[index])].ravel() for index in own]) for own in members[1:]]
+        return [*hidden, output.ravel()]
+
+    zeros = [np.zeros(size, weights.dtype) for size in sizes[:-1]]
+    biases, slopes = jax.device_get(jax.jit(lambda *at: (affine(*at), jax.jacfwd(affine)(*at)))(zeros, weights))
     used = [set().union(*(sources[index] for index in own)) for own in reads]
     return sizes, [
         _Stage({source: np.float64(row[source].T) for source in sorted(own)}, np.float64(bias))  # type: ignore[arg-type, misc]

@@ -169,10 +169,9 @@ def test_mistakes_are_named(net, call, message):
         call(net)
 
 
-def test_blocks_of_host_data_count_each_example_once(net, monkeypatch):
+def test_chunks_of_host_data_count_each_example_once(net):
     data, wrong = encode(net, PARAMS, step=2.0**-12), (Y + 1) % 3
-    monkeypatch.setattr("jaxbounds.margins._blocks._BLOCK_ENTRIES", 12 * 430)
     for x in (X, jnp.asarray(X)):
-        assert jb.bounds.compression(net, data, x, wrong).terms["errors"] == len(X)
+        assert jb.bounds.compression(net, data, x, wrong, batch_size=430).terms["errors"] == len(X)
     spoiled = np.concatenate([X[:-1], np.full((1, 12), np.nan, np.float32)])
-    assert jb.bounds.compression(net, data, spoiled, Y).status == jb.Status.NONFINITE_OUTPUTS
+    assert jb.bounds.compression(net, data, spoiled, Y, batch_size=430).status == jb.Status.NONFINITE_OUTPUTS
