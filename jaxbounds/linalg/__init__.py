@@ -12,7 +12,7 @@ from jaxbounds.linalg._schatten import schatten_norm, without_noise
 from jaxbounds.linalg._schatten_cover import log_cover_sizes, schatten_log_covering_number
 from jaxbounds.linalg._singular_values import singular_values
 from jaxbounds.linalg._spectral_norm import spectral_norm
-from jaxbounds.linalg._spectral_norm_upper import spectral_norm_upper, upper_from_estimate
+from jaxbounds.linalg._spectral_norm_upper import spectral_norm_upper
 from jaxbounds.linalg._symmetric import Extreme, quadrature, top_of_spectrum
 from jaxbounds.linalg._truncate._basis import Cut, checked_cut, given_option, leading_basis
 from jaxbounds.linalg._truncate._split import Split, assemble, split, split_at, truncate

@@ -53,23 +53,17 @@ def spectral_norm_upper(w: ArrayLike, *, proved: bool = False) -> jax.Array:
     return _upper(bool(proved))(w) if w.size else jnp.zeros(w.shape[:-2], w.dtype)
 
 
-def upper_from_estimate(w: jax.Array, estimate: jax.Array, *, proved: bool = False) -> jax.Array:
-    """`spectral_norm_upper` where an estimate is at hand, which is checked and not trusted. Not differentiable."""
-    return schedule(functools.partial(_checked_norm, proved=proved), w, estimate)
-
-
 @functools.cache
 def _upper(proved: bool) -> Callable[[jax.Array], jax.Array]:
     return with_norm_derivative(over_batch(functools.partial(_checked_norm, proved=proved), group_bytes=GROUP_BYTES))
 
 
 @functools.partial(jax.jit, static_argnames="proved")
-def _checked_norm(w: jax.Array, estimate: jax.Array | None = None, *, proved: bool) -> jax.Array:
+def _checked_norm(w: jax.Array, *, proved: bool) -> jax.Array:
     """`spectral_norm_upper` of all the matrices in step."""
     entries, scale = rescale(w)
     matrix = gram(entries)
-    guess = top_of_gram(matrix)[0] if estimate is None else jnp.square(estimate / scale)
-    square = schedule(eigenvalue_ceiling, matrix, guess)
+    square = schedule(eigenvalue_ceiling, matrix, top_of_gram(matrix)[0])
     if proved:
         square += schedule(functools.partial(worst_rounding, depth=gram_roundings(max(w.shape[-2:]))), matrix, square)
     else:

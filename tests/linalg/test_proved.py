@@ -50,4 +50,7 @@ def test_a_net_carries_the_option():
     first = [float(jb.spectral_norms(net, params, upper=True)[0]) for net in (usual, proved)]
     # The Gram matrix alone may err by 400·u·‖W‖_F², which is more than the usual allowance.
     norm, frobenius = (np.linalg.norm(params[0]["w"].astype(np.float64), order) for order in (2, "fro"))
-    assert first[0] ** 2 < norm**2 + 400 * U * frobenius**2 < first[1] ** 2 < 1.01 * norm**2
+    compiled = float(jax.jit(lambda params: jb.spectral_norms(proved, params, upper=True))(params)[0])
+    assert first[0] ** 2 < norm**2 + 400 * U * frobenius**2 < compiled**2 < 1.01 * norm**2
+    # The host works in float64, so its proof needs less than the usual allowance.
+    assert norm < first[1] < first[0]
