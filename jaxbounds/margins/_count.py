@@ -74,7 +74,7 @@ def count_errors(
     targets, plan = checked_targets(net, y, len(x), loss), plan_for(net, len(x), batch_size)
     if is_traced((weights, x, targets)):
         raise ValueError("errors are counted on the host; call this outside jit, vmap and grad")
-    scores = score_rows(net, weights.leaves, x, targets, plan)[0]
+    scores = score_rows(weights, x, targets, plan)[0]
     with np.errstate(all="ignore"):
         status = int(pass_status(weights, x, targets, scores, plan))
     if loss is None:
@@ -89,7 +89,7 @@ def row_errors(
     net: Net, params: Params, x: Examples, targets: Targets, *, batch_size: int | None, loss_range: Any
 ) -> np.ndarray:
     """Each row's part of the total of `count_errors`, for a search: nothing is checked, and a fault counts as 1."""
-    scores: Any = score_rows(net, net._graph.layout.match(params), x, targets, plan_for(net, len(x), batch_size))[0]
+    scores: Any = score_rows(bind(net, params), x, targets, plan_for(net, len(x), batch_size))[0]
     errors = np.zeros(len(x))
     counted = np.ones(len(x), bool) if targets.counted is None else np.asarray(targets.counted)
     if targets.loss is None:

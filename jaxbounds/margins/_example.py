@@ -60,12 +60,15 @@ _tap.defvjp(
 
 def _forward(weights: Kernels, x: Examples, slots: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     def through_layer(layer: GraphLayer, kernel: jax.Array, bias: Any, slot: Any, read: jax.Array) -> Any:
-        read, operator = as_float(read), layer.operator
         output = layer.apply(kernel, bias, read)
-        norms = jnp.stack(operator.log_read_norms(read))
-        return output if slot is None else _tap(output, slot), norms.astype(output.dtype)
+        squares = tuple(part.astype(output.dtype) for part in layer.operator.read_squares(as_float(read)))
+        return output if slot is None else _tap(output, slot), squares
 
-    logits, norms = walk(weights.net._graph, weights.values, x[None], through_layer, extras=slots, loops=True)
+    logits, (scales, *squares) = walk(
+        weights.net._graph, weights.values, x[None], through_layer, extras=slots, loops=True
+    )
+    # One logarithm for all the layers compiles far sooner than one for each.
+    norms = jnp.log(scales)[:, None] + safe_log(jnp.stack(squares, 1)) / 2
     return as_float(logits).reshape(weights.net.output_shape), norms
 
 

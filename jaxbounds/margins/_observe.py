@@ -98,7 +98,7 @@ def sample_of(
     if earlier is not None:
         known = {each.name: earlier._totals[each.name] for each in wanted if each.of_inputs}
     plan = plan._replace(accumulators=tuple(each for each in wanted if each.name not in known))
-    scores, totals = score_rows(net, weights.leaves, x, targets, plan, reference)
+    scores, totals = score_rows(weights, x, targets, plan, reference)
     # A saturating activation can hide an infinite weight from the margins.
     margins, losses = jax.tree.map(lambda a: xp.where(weights.status == 0, a, np.nan), (scores.margins, scores.losses))
     sample = Sample(

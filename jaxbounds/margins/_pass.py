@@ -1,5 +1,6 @@
 """The pass over the data: one fold, whose body is one compiled program."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ from jaxbounds._base import (
     filtered_jit,
     flag,
     fold,
-    is_traced,
     log_sum,
     whole_number,
     xp,
@@ -26,7 +26,7 @@ from jaxbounds.margins._accumulators import ACTIVATIONS, PATCHES, REFERENCE_HIDD
 from jaxbounds.margins._agreement import is_misread, pairs_for
 from jaxbounds.margins._example import Scores, score_example
 from jaxbounds.margins._labels import IGNORED, INVALID, Targets
-from jaxbounds.network import Examples, Kernels, Net, bind, entries_of
+from jaxbounds.network import Examples, Kernels, Net, entries_of
 from jaxbounds.tracing import with_plain_convolutions
 
 _CHUNK_ENTRIES = (2**22, 2**24)
@@ -73,14 +73,14 @@ def plan_for(net: Net, examples: int, batch_size: int | None, *, gains: bool = F
 
 @filtered_jit
 def _score_chunk(
-    net: Net, params: Any, x: Examples, targets: Targets, counted: jax.Array, gains: bool, classes: bool, norms: bool
+    weights: Kernels, x: Examples, targets: Targets, counted: jax.Array, gains: bool, classes: bool, norms: bool
 ) -> tuple[Scores, dict[str, jax.Array]]:
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def score(params: Any, x: Examples, targets: Targets) -> tuple[Scores, jax.Array]:
-        each = jax.vmap(functools.partial(score_example, bind(net, params), gains=gains, classes=classes))
+    def score(weights: Kernels, x: Examples, targets: Targets) -> tuple[Scores, jax.Array]:
+        each = jax.vmap(functools.partial(score_example, weights, gains=gains, classes=classes))
         return (with_plain_convolutions(each) if gains else each)(x, targets)
 
-    scores, reads = score(params, x, targets)
+    scores, reads = score(weights, x, targets)
     if not norms:
         return scores, {}
     reads = jnp.where(counted[:, None, None], reads, -jnp.inf)
@@ -91,15 +91,14 @@ _compiled_input_figures = filtered_jit(input_figures)
 
 
 def score_rows(
-    net: Net, params: Any, x: Examples, targets: Targets, plan: Plan, reference: Kernels | None = None
+    weights: Kernels, x: Examples, targets: Targets, plan: Plan, reference: Kernels | None = None
 ) -> tuple[Scores, dict[str, jax.Array]]:
     """Each example's scores, and the plan's figures by name. Unless the call is traced, they are NumPy's."""
     of_inputs = tuple(each for each in plan.accumulators if each.of_inputs)
     is_small = len(x) * entries_of(x) <= _MOST_ENTRIES_FOR_THE_HOST and plan.mesh is None
-    traced = is_traced((params, x, targets, reference))
-    base = (reference.leaves or reference) if reference and REFERENCE_HIDDEN in plan.accumulators else None
-    if not traced:
-        params, base = jax.device_put((params, base), plan.mesh and NamedSharding(plan.mesh, WHOLE))
+    base = reference if REFERENCE_HIDDEN in plan.accumulators else None
+    if not (traced := weights.is_traced):
+        weights, base = (each and _placed(each, plan.mesh) for each in (weights, base))
     summed = {each.name for each in plan.accumulators if each.power is None}
 
     def visit(chunk: tuple[Examples, Targets], counted: jax.Array) -> Folded:
@@ -107,9 +106,9 @@ def score_rows(
         x = x if is_small else jax.device_put(x)
         counted = counted if targets.counted is None else counted & targets.counted
         norms = ACTIVATIONS in plan.accumulators
-        scores, found = _score_chunk(net, params, x, targets, counted, plan.gains, plan.classes, norms)
+        scores, found = _score_chunk(weights, x, targets, counted, plan.gains, plan.classes, norms)
         if base is not None:
-            at_reference = _score_chunk(net, base, x, targets, counted, False, plan.classes, True)[1]
+            at_reference = _score_chunk(base, x, targets, counted, False, plan.classes, True)[1]
             found[REFERENCE_HIDDEN.name] = at_reference[ACTIVATIONS.name]
         if of_inputs:
             found |= (input_figures if is_small else _compiled_input_figures)(of_inputs, x, counted)
@@ -117,6 +116,11 @@ def score_rows(
 
     scores, sums, parts = fold(visit, (x, targets), plan.chunk, traced=traced, mesh=plan.mesh)
     return scores, sums | merged([each for each in plan.accumulators if each.name in parts], parts)
+
+
+def _placed(weights: Kernels, mesh: Mesh | None) -> Any:
+    """On the devices once for all chunks, and without the tree behind them, so that a reference shares the program."""
+    return jax.device_put(dataclasses.replace(weights, leaves=None), mesh and NamedSharding(mesh, WHOLE))
 
 
 def pass_status(weights: Kernels, x: Examples, targets: Targets, scores: Scores, plan: Plan) -> jax.Array:

@@ -33,8 +33,9 @@ _BLOCK_ENTRIES = 2**23
 
 @np.errstate(all="ignore")
 def _classes(net: Net, leaves: Leaves, x: Examples, plan: Plan) -> tuple[Any, jax.Array]:
-    scores = score_rows(net, leaves, x, Targets(), plan)[0]
-    return scores.classes, pass_status(bind(net, leaves), x, Targets(), scores, plan)
+    weights = bind(net, leaves)
+    scores = score_rows(weights, x, Targets(), plan)[0]
+    return scores.classes, pass_status(weights, x, Targets(), scores, plan)
 
 
 _traced_classes = filtered_jit(_classes)
@@ -66,6 +67,7 @@ def noisy_predictions(net: Net, mean: Params, scale: Params, x: Any, rows: np.nd
     `rows` holds indices of examples, [draws, examples in a draw]. Each of its rows gets weights of its own.
     """
     x, (mean, scale) = checked_examples(net, x), map(net._graph.layout.match, (mean, scale))
+    mean, scale = jax.device_put((mean, scale))
     size = even_size(len(rows), _BLOCK_ENTRIES // (rows.shape[1] * entries_of(x)))
     keys = jax.random.split(key, len(rows))
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxbounds import linalg
-from jaxbounds._base import any_in_jax, finite_or_zero, log_norm, safe_log, stop_gradient, unit_scale, xp
+from jaxbounds._base import any_in_jax, finite_or_zero, safe_log, stop_gradient, unit_scale, xp
 from jaxbounds.linalg import ConvGeometry, host_conv_norm, operator_norm, operator_norm_upper
 from jaxbounds.network._operations import Shape
 
@@ -56,8 +56,8 @@ class Operator(abc.ABC):
         """The operator norm: an estimate from below, or an upper bound, `proved` as in `spectral_norm_upper`."""
 
     @abc.abstractmethod
-    def log_read_norms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """ln of the norm of all that the layer reads, and of the largest patch that its filter matrix is applied to."""
+    def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A scale, and in its units the squared norms of all that the layer reads and of its largest patch."""
 
     @abc.abstractmethod
     def identity(self, shape: Shape) -> np.ndarray: ...
@@ -114,6 +114,12 @@ class Operator(abc.ABC):
         return safe_log(scaled) + units.reshape(self.channels(scaled.shape))
 
 
+@jax.jit
+def _scaled_squares(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    scale = unit_scale(x)
+    return scale.reshape(()), jnp.square(x / scale)
+
+
 def _largest_by_channel(logs: jax.Array) -> jax.Array:
     return stop_gradient(logs.max(tuple(range(logs.ndim - 1)), keepdims=True))
 
@@ -131,8 +137,9 @@ class Dense(Operator):
     def norm(self, kernel: jax.Array, *, upper: bool, proved: bool = False) -> jax.Array:
         return matrix_norm(kernel, upper=upper, proved=proved)
 
-    def log_read_norms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return (log_norm(x),) * 2
+    def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        scale, squares = _scaled_squares(x)
+        return scale, squares.sum(), squares.sum()
 
     def identity(self, shape: Shape) -> np.ndarray:
         return np.eye(shape[0], shape[1], dtype=np.float32)
@@ -162,8 +169,8 @@ class Embedding(Dense):
     def input_size(self, shape: Shape, kernel_shape: Shape) -> int:
         return math.prod(shape) * kernel_shape[0]
 
-    def log_read_norms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.asarray(math.log(x.size) / 2, x.dtype), jnp.zeros((), x.dtype)
+    def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return jnp.ones((), x.dtype), jnp.full((), x.size, x.dtype), jnp.ones((), x.dtype)
 
     def on_vectors(self) -> Operator:
         return Dense()
@@ -211,12 +218,11 @@ class Conv(Operator):
         ungrouped = dataclasses.replace(self.geometry, groups=1)
         return ungrouped.apply(kernel, by_group.reshape(-1, *by_group.shape[2:]))
 
-    def log_read_norms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = unit_scale(x)
-        energy = jnp.square(x / scale).reshape(*x.shape[:-1], self.groups, -1).sum(-1)
+    def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        scale, squares = _scaled_squares(x)
+        energy = squares.reshape(*x.shape[:-1], self.groups, -1).sum(-1)
         patches = self.on_every_patch(jnp.ones((*self.geometry.kernel_shape, 1, 1), x.dtype), energy)
-        log_scale = jnp.log(scale.reshape(()))
-        return log_scale + safe_log(energy.sum()) / 2, log_scale + safe_log(patches.max()) / 2
+        return scale, energy.sum(), patches.max()
 
     def identity(self, shape: Shape) -> np.ndarray:
         *taps, inputs, outputs = shape
@@ -241,8 +247,9 @@ class Diagonal(Operator):
     def norm(self, kernel: jax.Array, *, upper: bool, proved: bool = False) -> jax.Array:
         return xp.where(xp.isfinite(kernel).all((-2, -1)), abs(kernel).max((-2, -1)), np.nan)
 
-    def log_read_norms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return log_norm(x), log_norm(x, power=jnp.inf)
+    def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        scale, squares = _scaled_squares(x)
+        return scale, squares.sum(), squares.max()
 
     def identity(self, shape: Shape) -> np.ndarray:
         return np.ones(shape, np.float32)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import as_float, xp
+from jaxbounds._base import as_float
 from jaxbounds.network._layer import GraphLayer
 from jaxbounds.network._program import Value
 from jaxbounds.network._repeats import Block, blocks, last_readers
@@ -52,7 +52,7 @@ def walk(
         In a loop it is given the first copy's layer.
       through: From any other node, what it reads and the weights that it reads, to its output.
       extras: A number for each layer, for a pass that is differentiated with respect to them.
-      loops: Run repeated blocks as loops. The records must then be arrays of one shape, and are stacked.
+      loops: Run repeated blocks as loops. The records must then be alike, and are stacked.
 
     Returns:
       The last node's array, and each layer's record.
@@ -76,9 +76,9 @@ def walk(
                 found.append(record)
         return found
 
-    def body(nodes: range, x: jax.Array, arrays: dict[int, Any]) -> tuple[jax.Array, jax.Array]:
+    def body(nodes: range, x: jax.Array, arrays: dict[int, Any]) -> tuple[jax.Array, Any]:
         found = once(nodes, outputs := done | {nodes.start - 1: x}, arrays)
-        return outputs[nodes[-1]].astype(x.dtype), jnp.stack(found)
+        return outputs[nodes[-1]].astype(x.dtype), _stacked(found)
 
     def arrays_of(index: int) -> tuple[Any, Any]:
         layer = graph.layers[index]
@@ -91,18 +91,24 @@ def walk(
         layers = {layer.node: index for index, layer in enumerate(graph.layers) if layer.node in nodes}
         if repeats == 1:
             found = once(nodes, done, {node: (*arrays_of(i), extra(i)) for node, i in layers.items()})
-            records += [record[None] for record in found] if loops else found
+            records += [_stacked(found)] if loops and found else found
             continue
         arrays = {}
         for node, first in layers.items():
             copies = slice(first, first + len(layers) * repeats, len(layers))
             each = map(arrays_of, range(len(graph.layers))[copies])
-            arrays[node] = *jax.tree.map(lambda *parts: jnp.stack(list(map(as_float, parts))), *each), extra(copies)
+            arrays[node] = *_stacked(each), extra(copies)
         x = done[nodes.start - 1]
         x = x.astype(np.result_type(as_float(x).dtype, *(kernel.dtype for kernel, _, _ in arrays.values())))
         done[nodes.start + len(nodes) * repeats - 1], stacked = lax.scan(functools.partial(body, nodes), x, arrays)
-        records.append(stacked.reshape(-1, *stacked.shape[2:]))
-    return done[len(graph.nodes) - 1], xp.concatenate(records) if loops else records
+        records.append(jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), stacked))
+    return done[len(graph.nodes) - 1], jax.tree.map(
+        lambda *parts: jnp.concatenate(parts), *records
+    ) if loops else records
+
+
+def _stacked(trees: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *parts: jnp.stack(list(map(as_float, parts))), *trees)
 
 
 def _between_layers(
