@@ -49,11 +49,11 @@ def run_demo(output: Path, *, steps: int, width: int, seed: int) -> None:
     progress = Progress("{task.description}", BarColumn(), TimeElapsedColumn(), console=Console(stderr=True))
     # Most of the time is compilation, which leaves a core idle.
     with progress, ThreadPoolExecutor(1) as background:
+        certificate = background.submit(_certificate, true, seed)
         runs = [_train(model, true.train, None, checkpoint_steps, seed, progress, "Training on true labels")]
         initial = runs[0].initial
         runs.append(_train(model, random.train, initial, checkpoint_steps, seed, progress, "Training on random labels"))
-        certificate = background.submit(_certificate, true, seed)
-        task = _begin(progress, f"Evaluating {len(runs) * len(checkpoint_steps)} checkpoints in one call", total=None)
+        task = _begin(progress, f"Evaluating {len(runs) * len(checkpoint_steps)} checkpoints", total=None)
         results = _evaluate(model, runs, [true, random])
         progress.update(task, total=1, completed=1)
 
@@ -103,20 +103,15 @@ def _train(
 
 def _evaluate(model: models.MLP, runs: list[training.Run], data: list[datasets.Dataset]) -> Results:
     reference = runs[0].initial  # one seed, so every run starts here
-    x, x_test = data[0].train.x, data[0].test.x
-    net = jb.trace(model, reference, x[:1])
+    net = jb.trace(model, reference, data[0].train.x[:1])
 
-    def analyse(checkpoint: tuple[Any, jax.Array, jax.Array]) -> dict[str, Any]:
-        tree, y, y_test = checkpoint
-        return figures(net, tree, jb.observe(net, tree, x, y, reference=reference), y_test)
-
-    # Inside a formula the others share one set of norms, which shortens the compilation.
-    @jb.extend.formula(mask_arrays=False)
-    def figures(params: jb.extend.Weights, sample: jb.Sample, y_test: jax.Array) -> dict[str, Any]:
+    def figures(run: training.Run, index: int, dataset: datasets.Dataset) -> dict[str, Any]:
+        params = jax.tree.map(lambda stack: np.asarray(stack)[index], run.checkpoints)
+        sample = jb.observe(net, params, *dataset.train)
         bound = jb.bounds.spectral_margin(net, params, sample, delta=_DELTA, reference=reference)
         return {
             "train_error": sample.error,
-            "test_error": jb.margin_error(jb.margin(params.apply(x_test), y_test), 0.0),
+            "test_error": _error(net, params, dataset.test),
             "lipschitz": jb.measures.lipschitz(net, params).value,
             "complexity": jb.measures.spectral_complexity(net, params, reference=reference).value,
             "bound": bound.value,
@@ -125,12 +120,13 @@ def _evaluate(model: models.MLP, runs: list[training.Run], data: list[datasets.D
             "normalized_margins": jb.normalized_margins(net, params, sample, reference=reference),
         }
 
-    count = len(runs[0].checkpoint_steps)
-    checkpoints = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(run.checkpoints for run in runs))
-    labels = np.repeat([dataset.train.y for dataset in data], count, axis=0)
-    test_labels = np.repeat([dataset.test.y for dataset in data], count, axis=0)
-    results = jb.sweep(analyse, (checkpoints, labels, test_labels))
-    return {name: np.asarray(values).reshape(len(runs), count, *values.shape[1:]) for name, values in results.items()}
+    indices = range(len(runs[0].checkpoint_steps))
+    found = [[figures(run, index, dataset) for index in indices] for run, dataset in zip(runs, data, strict=True)]
+    return {name: np.array([[each[name] for each in run] for run in found]) for name in found[0][0]}
+
+
+def _error(net: jb.Net, params: Any, data: datasets.Split) -> float:
+    return float(np.mean(np.asarray(net.apply(params, data.x)).argmax(1) != data.y))
 
 
 def _table(results: Results, checkpoint_steps: list[int]) -> Table:
@@ -176,11 +172,11 @@ def _certificate(data: datasets.Dataset, seed: int) -> str:
     net = jb.trace(model, run.params, x[:1])
     code = compression.encode(net, run.params, step=_GRID_STEP)
     bound = jb.bounds.compression(net, code, x, y, delta=_DELTA).check()
-    test_error = np.mean(np.asarray(net.apply(compression.decode(net, code), data.test.x)).argmax(1) != data.test.y)
+    test_error = _error(net, compression.decode(net, code), data.test)
     return (
         f"\nA bound that says something: a linear classifier, compressed to {len(code)} bytes.\n"
         f"  train error  {float(bound.empirical_risk):.1%}\n"
-        f"  test error   {float(test_error):.1%}\n"
+        f"  test error   {test_error:.1%}\n"
         f"  certificate  {math.ceil(1000 * float(bound.value)) / 1000:.1%} at most, from the training set alone"
     )
 

@@ -14,6 +14,17 @@ from jaxbounds.network import Examples, GraphLayer, Kernels, Net, as_rows, walk
 UNDECIDED = -1
 
 
+class Reads(NamedTuple):
+    """For each layer a scale, and in its units the squared norms of all that it reads and of its largest patch."""
+
+    scales: jax.Array
+    wholes: jax.Array
+    patches: jax.Array
+
+    def log_norms(self, squares: jax.Array) -> jax.Array:
+        return safe_log(self.scales) + safe_log(squares) / 2
+
+
 class Slopes(NamedTuple):
     """Logarithms of what a backward pass measures. It differentiates the margin, or else the loss.
 
@@ -58,18 +69,14 @@ _tap.defvjp(
 )
 
 
-def _forward(weights: Kernels, x: Examples, slots: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def _forward(weights: Kernels, x: Examples, slots: jax.Array | None) -> tuple[jax.Array, Reads]:
     def through_layer(layer: GraphLayer, kernel: jax.Array, bias: Any, slot: Any, read: jax.Array) -> Any:
         output = layer.apply(kernel, bias, read)
-        squares = tuple(part.astype(output.dtype) for part in layer.operator.read_squares(as_float(read)))
-        return output if slot is None else _tap(output, slot), squares
+        reads = Reads(*(part.astype(output.dtype) for part in layer.operator.read_squares(as_float(read))))
+        return output if slot is None else _tap(output, slot), reads
 
-    logits, (scales, *squares) = walk(
-        weights.net._graph, weights.values, x[None], through_layer, extras=slots, loops=True
-    )
-    # One logarithm for all the layers compiles far sooner than one for each.
-    norms = jnp.log(scales)[:, None] + safe_log(jnp.stack(squares, 1)) / 2
-    return as_float(logits).reshape(weights.net.output_shape), norms
+    logits, reads = walk(weights.net._graph, weights.values, x[None], through_layer, extras=slots, loops=True)
+    return as_float(logits).reshape(weights.net.output_shape), reads
 
 
 def loss_of(net: Net, logits: jax.Array, targets: Targets) -> jax.Array:
@@ -95,36 +102,36 @@ def classes_of(net: Net, logits: jax.Array) -> jax.Array:
     return jnp.where(margins_at(logits, best) > 0, best, UNDECIDED)
 
 
-def _with_slopes(weights: Kernels, x: Examples, targets: Targets) -> tuple[jax.Array, jax.Array, Slopes]:
+def _with_slopes(weights: Kernels, x: Examples, targets: Targets) -> tuple[jax.Array, Reads, Slopes]:
     graph, arrays = weights.net._graph, jax.tree.leaves(x)
 
     def objective(slots: jax.Array, moving: dict[int, jax.Array]) -> tuple[jax.Array, Any]:
-        logits, norms = _forward(weights, graph.inputs.bundle([moving.get(*a) for a in enumerate(arrays)]), slots)
+        logits, reads = _forward(weights, graph.inputs.bundle([moving.get(*a) for a in enumerate(arrays)]), slots)
         if targets.indices is None:
-            return loss_of(weights.net, logits, targets), (logits, norms)
+            return loss_of(weights.net, logits, targets), (logits, reads)
         counted = targets.indices != IGNORED
         margins = margins_to_runner_up(logits.reshape(logits_shape(weights.net)), targets.indices)
         share = 1 / jnp.maximum(counted.sum(), 1).astype(margins.dtype)
-        return jnp.where(counted, margins * share, 0).sum(), (logits, norms)
+        return jnp.where(counted, margins * share, 0).sum(), (logits, reads)
 
     moving = {place: as_float(arrays[place]) for place in graph.continuous_inputs}
     try:
         gradient = jax.grad(objective, (0, 1), has_aux=True)
-        (layers, inputs), (logits, norms) = gradient(jnp.zeros(len(graph.layers), weights.dtype), moving)
+        (layers, inputs), (logits, reads) = gradient(jnp.zeros(len(graph.layers), weights.dtype), moving)
     except (ValueError, NotImplementedError) as error:
         reason = str(error).partition("\n")[0]
         raise UnsupportedError(
             f"gains cannot be measured, since JAX cannot differentiate the model: {reason}"
         ) from error
     whole = log_norm(jnp.concatenate([part.ravel() for part in inputs.values()])) if moving else None
-    return logits, norms, Slopes(norms[:, 0], safe_log(layers), whole)
+    return logits, reads, Slopes(reads.log_norms(reads.wholes), safe_log(layers), whole)
 
 
 def score_example(
     weights: Kernels, x: Examples, targets: Targets, *, gains: bool, classes: bool
-) -> tuple[Scores, jax.Array]:
-    """An example's scores, and for each layer ln of the norms of its input and of its largest patch, [layers, 2]."""
-    logits, norms, slopes = _with_slopes(weights, x, targets) if gains else (*_forward(weights, x, None), None)
+) -> tuple[Scores, Reads]:
+    """An example's scores, and what its layers read."""
+    logits, reads, slopes = _with_slopes(weights, x, targets) if gains else (*_forward(weights, x, None), None)
     margins = losses = None
     sound = ~jnp.isnan(logits).any()
     if (indices := targets.indices) is not None:
@@ -137,6 +144,6 @@ def score_example(
     if indices is not None and losses is not None:
         losses = jnp.where((indices == INVALID).any() | (indices == IGNORED).all(), jnp.nan, losses)
     witness = witness_of(weights.net._graph.original.finish(logits))
-    sound &= jnp.isfinite(as_rows(x[None])).all()
+    sound &= jnp.isfinite(as_rows(x[None])[0]).all()
     predicted = classes_of(weights.net, logits[None])[0] if classes else None
-    return Scores(margins, losses, sound, witness, slopes, predicted), norms
+    return Scores(margins, losses, sound, witness, slopes, predicted), reads

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbounds._base import Params, filtered_jit, is_traced, to_device, xp
+from jaxbounds._base import Params, as_numpy, filtered_jit, is_traced, to_device, xp
 from jaxbounds.margins._accumulators import ACCUMULATORS, OF_EVERY_SAMPLE, Accumulator
 from jaxbounds.margins._labels import Loss, Targets, checked_targets, logits_shape, warn_if_unshifted
 from jaxbounds.margins._pass import Plan, pass_status, plan_for, score_rows
@@ -93,10 +93,10 @@ def sample_of(
     earlier: Sample | None = None,
 ) -> Sample:
     """`observe` for checked arguments, with the accumulators `asked`. An `earlier` sample of `x` lends its inputs'."""
-    net, known = weights.net, dict[str, jax.Array]()
+    net, known = weights.net, dict[str, Any]()
     wanted = [each for each in (*OF_EVERY_SAMPLE, *asked) if each.applies(net._graph)]
     if earlier is not None:
-        known = {each.name: earlier._totals[each.name] for each in wanted if each.of_inputs}
+        known = {each.name: as_numpy(earlier._totals[each.name]) for each in wanted if each.of_inputs}
     plan = plan._replace(accumulators=tuple(each for each in wanted if each.name not in known))
     scores, totals = score_rows(weights, x, targets, plan, reference)
     # A saturating activation can hide an infinite weight from the margins.

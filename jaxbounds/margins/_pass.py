@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
@@ -16,15 +16,18 @@ from jaxbounds._base import (
     Status,
     even_size,
     filtered_jit,
+    filtered_shapes,
     flag,
     fold,
+    is_traced,
     log_sum,
+    to_host,
     whole_number,
     xp,
 )
 from jaxbounds.margins._accumulators import ACTIVATIONS, PATCHES, REFERENCE_HIDDEN, Accumulator, input_figures, merged
 from jaxbounds.margins._agreement import is_misread, pairs_for
-from jaxbounds.margins._example import Scores, score_example
+from jaxbounds.margins._example import UNDECIDED, Reads, Scores, score_example
 from jaxbounds.margins._labels import IGNORED, INVALID, Targets
 from jaxbounds.network import Examples, Kernels, Net, entries_of
 from jaxbounds.tracing import with_plain_convolutions
@@ -72,22 +75,32 @@ def plan_for(net: Net, examples: int, batch_size: int | None, *, gains: bool = F
 
 
 @filtered_jit
-def _score_chunk(
-    weights: Kernels, x: Examples, targets: Targets, counted: jax.Array, gains: bool, classes: bool, norms: bool
-) -> tuple[Scores, dict[str, jax.Array]]:
+def _score_chunk(weights: Kernels, x: Examples, targets: Targets, gains: bool, classes: bool, norms: bool) -> Any:
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def score(weights: Kernels, x: Examples, targets: Targets) -> tuple[Scores, jax.Array]:
+    def score(weights: Kernels, x: Examples, targets: Targets) -> tuple[Scores, Reads]:
         each = jax.vmap(functools.partial(score_example, weights, gains=gains, classes=classes))
         return (with_plain_convolutions(each) if gains else each)(x, targets)
 
     scores, reads = score(weights, x, targets)
-    if not norms:
-        return scores, {}
-    reads = jnp.where(counted[:, None, None], reads, -jnp.inf)
-    return scores, {ACTIVATIONS.name: log_sum(reads[..., 0], 0, power=2), PATCHES.name: reads[..., 1].max(0)}
+    return scores, reads if norms else None
+
+
+def _layer_figures(reads: Reads, counted: jax.Array) -> dict[str, jax.Array]:
+    """Outside the program if they are known, since its logarithms would take a third of its compilation."""
+    reads, counted = (reads, counted) if is_traced(reads) else to_host((reads, counted))
+    wholes, patches = (xp.where(counted[:, None], reads.log_norms(part), -np.inf) for part in reads[1:])
+    return {ACTIVATIONS.name: log_sum(wholes, 0, power=2), PATCHES.name: patches.max(0)}
 
 
 _compiled_input_figures = filtered_jit(input_figures)
+
+
+def _undefined(*arguments: Any) -> Any:
+    """What `_score_chunk` gives for weights that are not finite, with nothing compiled or run."""
+    fills = {"f": np.nan, "i": UNDECIDED, "b": False}
+    return jax.tree.map(
+        lambda k: np.full(k.shape, fills[k.dtype.kind], k.dtype), filtered_shapes(_score_chunk, *arguments)
+    )
 
 
 def score_rows(
@@ -95,39 +108,43 @@ def score_rows(
 ) -> tuple[Scores, dict[str, jax.Array]]:
     """Each example's scores, and the plan's figures by name. Unless the call is traced, they are NumPy's."""
     of_inputs = tuple(each for each in plan.accumulators if each.of_inputs)
-    is_small = len(x) * entries_of(x) <= _MOST_ENTRIES_FOR_THE_HOST and plan.mesh is None
-    base = reference if REFERENCE_HIDDEN in plan.accumulators else None
-    if not (traced := weights.is_traced):
-        weights, base = (each and _placed(each, plan.mesh) for each in (weights, base))
     summed = {each.name for each in plan.accumulators if each.power is None}
+    is_small = len(x) * entries_of(x) <= _MOST_ENTRIES_FOR_THE_HOST and plan.mesh is None
+    score = _scorer(weights, plan.mesh)
+    at_reference = reference and REFERENCE_HIDDEN in plan.accumulators and _scorer(reference, plan.mesh)
 
     def visit(chunk: tuple[Examples, Targets], counted: jax.Array) -> Folded:
         x, targets = chunk
         x = x if is_small else jax.device_put(x)
         counted = counted if targets.counted is None else counted & targets.counted
-        norms = ACTIVATIONS in plan.accumulators
-        scores, found = _score_chunk(weights, x, targets, counted, plan.gains, plan.classes, norms)
-        if base is not None:
-            at_reference = _score_chunk(base, x, targets, counted, False, plan.classes, True)[1]
-            found[REFERENCE_HIDDEN.name] = at_reference[ACTIVATIONS.name]
-        if of_inputs:
-            found |= (input_figures if is_small else _compiled_input_figures)(of_inputs, x, counted)
+        scores, reads = score(x, targets, plan.gains, plan.classes, ACTIVATIONS in plan.accumulators)
+        found = (input_figures if is_small else _compiled_input_figures)(of_inputs, x, counted) if of_inputs else {}
+        found |= _layer_figures(reads, counted) if reads else {}
+        if at_reference:
+            reads = at_reference(x, targets, False, False, True)[1]
+            found[REFERENCE_HIDDEN.name] = _layer_figures(reads, counted)[ACTIVATIONS.name]
         return Folded(scores, {name: found.pop(name) for name in summed}, found)
 
-    scores, sums, parts = fold(visit, (x, targets), plan.chunk, traced=traced, mesh=plan.mesh)
+    scores, sums, parts = fold(visit, (x, targets), plan.chunk, traced=weights.is_traced, mesh=plan.mesh)
     return scores, sums | merged([each for each in plan.accumulators if each.name in parts], parts)
 
 
-def _placed(weights: Kernels, mesh: Mesh | None) -> Any:
-    """On the devices once for all chunks, and without the tree behind them, so that a reference shares the program."""
-    return jax.device_put(dataclasses.replace(weights, leaves=None), mesh and NamedSharding(mesh, WHOLE))
+def _scorer(weights: Kernels, mesh: Mesh | None) -> Callable[..., Any]:
+    """`_score_chunk` with these weights, which go to the devices once for all chunks."""
+    arrays = dataclasses.replace(weights, leaves=None)
+    if weights.is_traced:
+        return functools.partial(_score_chunk, arrays)
+    if weights.status:
+        return functools.partial(_undefined, arrays)
+    return functools.partial(_score_chunk, jax.device_put(arrays, mesh and NamedSharding(mesh, WHOLE)))
 
 
 def pass_status(weights: Kernels, x: Examples, targets: Targets, scores: Scores, plan: Plan) -> jax.Array:
     """What is wrong with the weights, the outputs or the labels, or with the net's reading of the model."""
     status = xp.where(weights.status != 0, weights.status, flag(~scores.sound.all(), Status.NONFINITE_OUTPUTS))
-    misread = is_misread(weights.net, weights.leaves, x, scores.witness, plan.pairs)  # type: ignore[arg-type]
-    status = status | flag(misread & (status == 0), Status.MISREAD)
+    if weights.is_traced or not status:
+        misread = is_misread(weights.net, weights.leaves, x, scores.witness, plan.pairs)  # type: ignore[arg-type]
+        status = status | flag(misread & (status == 0), Status.MISREAD)
     if targets.indices is None:
         return status
     return status | flag((targets.indices == INVALID).any() | (targets.indices == IGNORED).all(), Status.BAD_LABEL)

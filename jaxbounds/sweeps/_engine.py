@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxbounds._base import MissingGainsError, UnsupportedError, describe, filtered_jit, filtered_shapes, to_host
+from jaxbounds._base import MissingGainsError, UnsupportedError, describe, to_host
 from jaxbounds.extend import Staged, Weights
 from jaxbounds.margins import Plan, Sample, choose_margin, plan_for, sample_of
 from jaxbounds.network import IDENTITY, Leaves, Net, bind
@@ -21,7 +21,6 @@ from jaxbounds.tables import FIXED_COLUMNS, Row
 
 # Data up to this size stays on an accelerator between checkpoints.
 _RESIDENT_BYTES = 2**28
-_traced_sample = filtered_jit(sample_of)
 
 
 @functools.lru_cache(maxsize=16)
@@ -72,14 +71,14 @@ class Engine:
         loaded = Loaded(blanks, blanks if self._reader.has_reference else ())
         (weights, reference), gains_fault = self._weights(loaded), None
         try:
-            sample = self._blank_sample(weights, reference)
+            sample = self._sample("train", weights, reference)
         except UnsupportedError as error:
             self._gains, gains_fault = False, error
-            sample = self._blank_sample(weights, reference)
-        found, names = {}, set(FIXED_COLUMNS)
+            sample = self._sample("train", weights, reference)
+        found, names, host_sample = {}, set(FIXED_COLUMNS), to_host(sample)
         for column in self._columns:
             try:
-                arguments = self._arguments(column, loaded, reference, sample, to_host(sample))
+                arguments = self._arguments(column, loaded, reference, sample, host_sample)
                 cells = (column.cells if column.runs_on_host else self._staged[column].shapes)(weights, arguments)
             except (UnsupportedError, MissingGainsError) as error:
                 if isinstance(error, MissingGainsError) and gains_fault is None:
@@ -94,14 +93,6 @@ class Engine:
                 names.add(name)
             found[column] = weights, arguments, list(cells)
         return found
-
-    def _blank_sample(self, weights: Weights, reference: Weights | None) -> Sample | None:
-        if (train := self._samples.get("train")) is None:
-            return None
-
-        base, plan = reference and reference._kernels, self._plan("train")._replace(mesh=None)
-        kinds = filtered_shapes(_traced_sample, weights._kernels, base, train.x, train.targets, plan, self._asked)
-        return jax.tree.map(lambda kind: np.zeros(kind.shape, kind.dtype), kinds)
 
     def identities(self, *, hashed: bool) -> dict[str, str]:
         """What each cell holds, for resuming: a user's function is known by its whole program."""
@@ -142,12 +133,14 @@ class Engine:
             self._resident[role, device] = jax.device_put(x)
         return self._resident[role, device]
 
-    def _sample(self, role: str, weights: Weights, reference: Weights | None) -> Sample:
-        data, asked, base = self._samples[role], self._asked, reference and reference._kernels
-        if role != "train":
-            asked, base = (), None
-        arguments = self._inputs(role), data.targets, self._plan(role), asked, self._earlier.get(role)
-        return sample_of(weights._kernels, base, *arguments)
+    def _sample(self, role: str, weights: Weights, reference: Weights | None) -> Any:
+        """None if there is no such data."""
+        if role not in self._samples:
+            return None
+        asked, base = (self._asked, reference and reference._kernels) if role == "train" else ((), None)
+        arguments = self._inputs(role), self._samples[role].targets, self._plan(role), asked, self._earlier.get(role)
+        self._earlier[role] = sample = sample_of(weights._kernels, base, *arguments)
+        return sample
 
     def _arguments(
         self, column: Column, loaded: Loaded, reference: Weights | None, sample: Any, host_sample: Any
@@ -172,7 +165,7 @@ class Engine:
     def row(self, loaded: Loaded) -> Row:
         weights, reference = self._weights(loaded)
         samples = {role: self._sample(role, weights, reference) for role in self._samples}
-        self._earlier = on_host = to_host(samples)
+        on_host = to_host(samples)
         train, test, values = on_host.get("train"), on_host.get("test"), dict[str, float]()
         status = int(weights._kernels.status if train is None else train.status)
         for role, sample in on_host.items():
