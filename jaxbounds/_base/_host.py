@@ -12,13 +12,18 @@ from jax.experimental import multihost_utils
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+# Asked of nearly every argument of a formula, for which `isinstance` would take longer than the arithmetic.
+_PLAIN = {np.ndarray, np.float64, np.float32, np.int32, np.bool, float, int, bool, type(None)}
+
+
 def any_in_jax(values: Iterable[Any]) -> bool:
     """Whether one of these, or a member of one that is a list or a tuple, is a JAX array."""
-    return any(
-        any_in_jax(value) if isinstance(value, list | tuple) else isinstance(value, jax.Array)
-        for value in values
-        if not isinstance(value, np.ndarray | np.generic | float | int)
-    )
+    for value in values:
+        if type(value) in _PLAIN:
+            continue
+        if any_in_jax(value) if isinstance(value, list | tuple) else isinstance(value, jax.Array):
+            return True
+    return False
 
 
 class _Namespace:
@@ -60,7 +65,8 @@ def jit_in_jax(*static_argnames: str) -> Callable[[Function], Function]:
 
 def is_traced(tree: Any) -> bool:
     """Whether a leaf is traced, or the call stands inside `jit`, which traces all that is done with known ones too."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in [*jax.tree.leaves(tree), jax.device_put(0)])
+    has_tracers = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return has_tracers or isinstance(jax.device_put(0), jax.core.Tracer)
 
 
 def as_numpy(array: Any) -> np.ndarray:
@@ -78,10 +84,10 @@ def to_host(tree: Any) -> Any:
     """The tree with NumPy's arrays, and its floats in float64."""
 
     def move(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or is_key(leaf):
+        if not isinstance(leaf, np.ndarray | np.generic | jax.Array) or is_key(leaf):
             return leaf
         array = as_numpy(leaf)
-        return array.astype(np.float64, copy=False) if jnp.issubdtype(array.dtype, jnp.floating) else array
+        return array if array.dtype.kind in "biu" else array.astype(np.float64, copy=False)
 
     return jax.tree.map(move, tree)
 

@@ -40,8 +40,10 @@ def finite_or_zero(logs: jax.Array) -> jax.Array:
 def safe_log(x: ArrayLike) -> jax.Array:
     """The natural logarithm, with gradient 0 where x = 0."""
     x = precise(x)
+    if not any_in_jax([x]):
+        return np.log(x)
     zero = x == 0
-    return xp.where(zero, -np.inf, xp.log(xp.where(zero, 1, x)))
+    return jnp.where(zero, -np.inf, jnp.log(jnp.where(zero, 1, x)))
 
 
 @jit_in_jax("axis", "power")

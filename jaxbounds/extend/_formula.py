@@ -141,7 +141,7 @@ def _door(function: Any, name: str | None, mask_arrays: bool, *, on_host: bool) 
         check_net(net)
         arguments |= _checked(net, params, arguments, roles)
         if isinstance(params, Weights):
-            return run(params, arguments if params._kernels.is_traced else to_host(arguments))
+            return run(params, arguments)
         leaves = net._graph.layout.match(params)
         if is_traced((leaves, arguments)):
             return traced(net, leaves, arguments)
@@ -199,7 +199,7 @@ def _prepared(weights: Weights, arguments: Mapping[str, Any], roles: Mapping[str
             prepared[name], margin_status = choose_margin(samples[0], None)
             status = status | margin_status
         elif role is not Sample and value is not None:
-            prepared[name] = as_float(value) if weights._kernels.is_traced else value
+            prepared[name] = as_float(value) if weights._kernels.is_traced else precise(value)
             status = status | flag(~((value > 0) & (value < (1 if role is _Role.DELTA else np.inf))), Status.BAD_OPTION)
     return prepared, status
 

@@ -12,8 +12,19 @@ from jaxbounds._base import any_in_jax, filtered_jit, log_norm, log_sum, rounded
 from jaxbounds.linalg import FEWEST_VALUES, PowerLaw, fit_power_law, host_power_law
 from jaxbounds.network import Kernels, Operator, figures, matrix_norm, singular_values
 
+_SMALL_SIDE = 128
 
-def norm(operator: Operator, kernel: jax.Array, bias: Any) -> jax.Array:
+
+def norms(weights: Kernels) -> jax.Array:
+    """The host finds a small matrix's whole spectrum as quickly, and other formulas need that anyway."""
+    pairs = zip(weights.layers, weights.kernels, strict=True)
+    are_small = all(layer.operator.is_matrix and k.ndim == 2 and min(k.shape) <= _SMALL_SIDE for layer, k in pairs)
+    return (
+        weights.by_layer(spectrum)[:, 0] if are_small and not any_in_jax(weights.kernels) else weights.by_layer(_norm)
+    )
+
+
+def _norm(operator: Operator, kernel: jax.Array, bias: Any) -> jax.Array:
     return operator.norm(kernel, upper=False)
 
 

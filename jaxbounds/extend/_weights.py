@@ -195,7 +195,7 @@ class Weights:
     @property
     def norms(self) -> jax.Array:
         """Estimates of the operator norms. They may be slightly low, so a bound must not use them."""
-        return self._kernels.by_layer(_statistics.norm)
+        return self._kernels.find(_statistics.norms)
 
     @property
     def upper_norms(self) -> jax.Array:

@@ -21,7 +21,7 @@ _LARGEST_STACKED = 2**19
 
 def on_each(function: Callable[..., Any], items: Sequence[Item]) -> list[Any]:
     """`function(*item)` for each item, for a function that costs little and gives an array like its own."""
-    if not is_traced(items):
+    if not (any_in_jax(items) and is_traced(items)):
         return [known_call(function, item) for item in items]
     found = {}
     for members, results in _stacked(function, items, _LARGEST_STACKED):
@@ -35,7 +35,7 @@ def figures(function: Callable[..., Any], items: Sequence[Item], *, cheap: bool 
     Known arrays give NumPy's float64. Traced ones that are alike are stacked, unless the function is `cheap` and
     they are large.
     """
-    if is_traced(items):
+    if any_in_jax(items) and is_traced(items):
         members, parts = zip(*_stacked(function, items, _LARGEST_STACKED if cheap else math.inf), strict=True)
         order = np.argsort(np.concatenate(members)).astype(np.int32)
     else:

@@ -63,7 +63,7 @@ class Kernels:
 
     @functools.cached_property
     def is_traced(self) -> bool:
-        return is_traced(self.kernels)
+        return any_in_jax(self.kernels) and is_traced(self.kernels)
 
     @functools.cached_property
     def statistics(self) -> collections.OrderedDict[Hashable, Any]:

@@ -21,6 +21,8 @@ from jaxbounds.linalg import ConvGeometry, host_conv_norm, operator_norm, operat
 from jaxbounds.network._operations import Shape
 
 Kind = Literal["dense", "conv", "embedding", "diagonal"]
+# float64 holds e to this power, times the square of any float32, so that such paths need no logarithm of each weight.
+_LOG_ROOM_IN_FLOAT64 = 400
 
 
 def filter_matrix(kernel: jax.Array) -> jax.Array:
@@ -104,11 +106,11 @@ class Operator(abc.ABC):
         """Every filter's output on every patch, with the filters along the last axis."""
         return self.apply(kernel, x)
 
-    def log_paths(self, log_kernel: jax.Array, logs: jax.Array) -> jax.Array:
-        """ln of the output, from the logarithms of a kernel and an input that are not negative."""
+    def log_paths(self, kernel: jax.Array, p: Any, logs: jax.Array) -> jax.Array:
+        """ln of the output of the kernel |kernel|^p, from the logarithms of an input that is not negative."""
         # Each channel and each unit has a scale of its own, so that nothing underflows however unbalanced they are.
         channels = _largest_by_channel(logs)
-        log_kernel = log_kernel + self.spread(channels.ravel(), log_kernel.shape)
+        log_kernel = p * safe_log(abs(kernel)) + self.spread(channels.ravel(), kernel.shape)
         units = finite_or_zero(_largest_by_channel(log_kernel))
         scaled = self.apply(xp.exp(log_kernel - units), xp.exp(logs - finite_or_zero(channels)))
         return safe_log(scaled) + units.reshape(self.channels(scaled.shape))
@@ -140,6 +142,12 @@ class Dense(Operator):
     def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         scale, squares = _scaled_squares(x)
         return scale, squares.sum(), squares.sum()
+
+    def log_paths(self, kernel: jax.Array, p: Any, logs: jax.Array) -> jax.Array:
+        is_narrow = not any_in_jax([kernel, logs]) and kernel.dtype == np.float32 and p <= 2
+        if not is_narrow or abs(finite_or_zero(logs)).max() > _LOG_ROOM_IN_FLOAT64:
+            return super().log_paths(kernel, p, logs)
+        return safe_log(self.apply(np.abs(kernel, dtype=np.float64) ** p, np.exp(logs)))  # type: ignore[arg-type]
 
     def identity(self, shape: Shape) -> np.ndarray:
         return np.eye(shape[0], shape[1], dtype=np.float32)
@@ -266,5 +274,5 @@ class Diagonal(Operator):
     def spread(self, by_channel: jax.Array, kernel_shape: Shape) -> jax.Array:
         return by_channel[None]
 
-    def log_paths(self, log_kernel: jax.Array, logs: jax.Array) -> jax.Array:
-        return logs + log_kernel.reshape(self.channel_shape)
+    def log_paths(self, kernel: jax.Array, p: Any, logs: jax.Array) -> jax.Array:
+        return logs + p * safe_log(abs(kernel)).reshape(self.channel_shape)

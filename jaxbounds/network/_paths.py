@@ -26,7 +26,7 @@ def _log_paths(weights: Kernels, p: Any, log_input: Any) -> tuple[jax.Array, jax
     graph, loops = weights.net._graph, any_in_jax([p])
 
     def through_layer(layer: GraphLayer, kernel: jax.Array, bias: Any, _: Any, logs: jax.Array) -> Any:
-        logs = layer.operator.log_paths(p * safe_log(abs(kernel)), logs)
+        logs = layer.operator.log_paths(kernel, p, logs)
         if bias is not None:
             logs = log_add(logs, p * safe_log(abs(bias)).reshape(layer.operator.channels(logs.shape)))
         return logs, log_sum(logs)

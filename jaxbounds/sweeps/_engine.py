@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -78,7 +78,7 @@ class Engine:
         found, names, host_sample = {}, set(FIXED_COLUMNS), to_host(sample)
         for column in self._columns:
             try:
-                arguments = self._arguments(column, loaded, reference, sample, host_sample)
+                arguments = self._arguments(column, loaded, reference, host_sample if column.runs_on_host else sample)
                 cells = (column.cells if column.runs_on_host else self._staged[column].shapes)(weights, arguments)
             except (UnsupportedError, MissingGainsError) as error:
                 if isinstance(error, MissingGainsError) and gains_fault is None:
@@ -142,9 +142,7 @@ class Engine:
         self._earlier[role] = sample = sample_of(weights._kernels, base, *arguments)
         return sample
 
-    def _arguments(
-        self, column: Column, loaded: Loaded, reference: Weights | None, sample: Any, host_sample: Any
-    ) -> dict[str, Any]:
+    def _arguments(self, column: Column, loaded: Loaded, reference: Weights | None, sample: Any) -> dict[str, Any]:
         offered, params = self._options | {"reference": reference}, None
         if not column.takes_weights:
             params, base = (
@@ -159,31 +157,39 @@ class Engine:
             )
         if "key" in column.named:
             offered["key"] = jax.random.key(0)
-        return column.arguments(offered, host_sample if column.runs_on_host else sample, params)
+        return column.arguments(offered, sample, params)
 
-    @np.errstate(all="ignore")
-    def row(self, loaded: Loaded) -> Row:
+    def begin(self, loaded: Loaded) -> Callable[[], Row]:
+        """Does the device's part of a row, and returns a function that does the host's."""
         weights, reference = self._weights(loaded)
         samples = {role: self._sample(role, weights, reference) for role in self._samples}
-        on_host = to_host(samples)
-        train, test, values = on_host.get("train"), on_host.get("test"), dict[str, float]()
-        status = int(weights._kernels.status if train is None else train.status)
-        for role, sample in on_host.items():
-            values[f"{role}_error"] = math.nan if sample.margins is None else float(sample.error)
-            values[f"{role}_loss"] = float(sample.loss)
-        margin = self._options["margin"]
-        if margin is None and train is not None and train.margins is not None:
-            margin = choose_margin(train, None)[0]
-        values["margin"] = float(margin) if not status and margin is not None and margin > 0 else math.nan
-        for column in self._columns:
-            arguments = self._arguments(column, loaded, reference, samples.get("train"), train)
-            cells: Mapping[str, Cell] = (column.cells if column.runs_on_host else self._staged[column])(
-                weights, arguments
-            )
-            for name, (plain, log, code) in to_host(cells).items():
-                values[name] = math.nan if code else float(plain + np.exp(log))
-                status |= int(code)
-        words = [describe(status)] if status else []
-        if test is not None and test.status and not weights._kernels.status:
-            words.append(f"test data: {describe(test.status)}")
-        return {"status": "; ".join(words) or "ok", **values}
+        cells: dict[str, Cell] = {}
+        for column in (column for column in self._columns if not column.runs_on_host):
+            cells |= self._staged[column](weights, self._arguments(column, loaded, reference, samples.get("train")))
+
+        def finish() -> Row:
+            on_host, found = to_host((samples, cells))
+            for column in (column for column in self._columns if column.runs_on_host):
+                found |= column.cells(weights, self._arguments(column, loaded, reference, on_host.get("train")))
+            return _row(int(weights._kernels.status), on_host, self._options["margin"], found)
+
+        return finish
+
+
+@np.errstate(all="ignore")
+def _row(weights_status: int, samples: Mapping[str, Sample], margin: Any, cells: Mapping[str, Cell]) -> Row:
+    train, test, values = samples.get("train"), samples.get("test"), dict[str, float]()
+    status = weights_status if train is None else int(train.status)
+    for role, sample in samples.items():
+        values[f"{role}_error"] = math.nan if sample.margins is None else float(sample.error)
+        values[f"{role}_loss"] = float(sample.loss)
+    if margin is None and train is not None and train.margins is not None:
+        margin = choose_margin(train, None)[0]
+    values["margin"] = float(margin) if not status and margin is not None and margin > 0 else math.nan
+    for name, (plain, log, code) in cells.items():
+        values[name] = math.nan if code else float(plain + np.exp(log))
+        status |= int(code)
+    words = [describe(status)] if status else []
+    if test is not None and test.status and not weights_status:
+        words.append(f"test data: {describe(test.status)}")
+    return {"status": "; ".join(words) or "ok", **values}

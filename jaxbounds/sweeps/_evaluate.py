@@ -1,14 +1,13 @@
 """`evaluate`: a table with a row for each checkpoint."""
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,8 @@ from jaxbounds.sweeps._choice import choose_columns
 from jaxbounds.sweeps._column import Column
 from jaxbounds.sweeps._data import Data, read_samples
 from jaxbounds.sweeps._engine import Engine
-from jaxbounds.sweeps._sources import Loaded, Reader, by_net, list_entries
+from jaxbounds.sweeps._schedule import finished_groups
+from jaxbounds.sweeps._sources import Reader, by_net, list_entries
 from jaxbounds.sweeps._store import Origin, SavedStore, Store
 from jaxbounds.sweeps._twins import DISAGREEMENT, disagreements
 from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, Row, as_frame, settings_by_run
@@ -157,7 +157,7 @@ def evaluate(
         for each, indices in groups.items():
             engine, waiting = engines.pop(each), [index for index in indices if index not in store.rows]
             together = origins[indices[0]].reader.keeps_sharding
-            for group in _finished_groups(
+            for group in finished_groups(
                 waiting, engine, lambda i: origins[i].reader.load(entries[i]), together=together
             ):
                 store.add(group)
@@ -219,35 +219,6 @@ def _holdout(test: Data, delta: float, _: int, row: Row) -> float:
     if test.targets.counted is None:
         return bounds.binomial_upper(round(error * n), n, delta)
     return bounds.mean_upper(error, -math.log(delta) / n)
-
-
-def _finished_groups(
-    waiting: Sequence[int], engine: Engine, load: Callable[[int], Loaded], *, together: bool
-) -> Iterator[list[tuple[int, str, Row]]]:
-    """Each entry's index, key and row, in groups of one for each device. The next group loads while one is computed.
-
-    The key is empty if the entry could not be read, so that it is tried again. Checkpoints that are sharded are
-    computed by all hosts `together`.
-    """
-    devices = jax.local_devices()[:1] if together else jax.devices()
-    groups = [waiting[start : start + len(devices)] for start in range(0, len(waiting), len(devices))]
-
-    def load_group(group: Sequence[int]) -> list[tuple[int, Any, Loaded]]:
-        own = zip(group, devices, strict=False)
-        return [(index, device, load(index)) for index, device in own if device.process_index == jax.process_index()]
-
-    def finish(index: int, device: Any, loaded: Loaded) -> tuple[int, str, Row]:
-        if failure := max(from_all_hosts(loaded.failure)) if together else loaded.failure:
-            return index, "", {"status": failure}
-        with jax.default_device(device) if len(devices) > 1 else contextlib.nullcontext():
-            return index, loaded.key, engine.row(loaded)
-
-    with concurrent.futures.ThreadPoolExecutor(1 + jax.local_device_count()) as pool:
-        coming = pool.submit(load_group, groups[0] if groups else [])
-        for following in [*groups[1:], []][: len(groups)]:
-            own, coming = coming.result(), pool.submit(load_group, following)
-            rows = list((pool.map if len(own) > 1 else map)(lambda each: finish(*each), own))
-            yield rows if together else [row for host in from_all_hosts(rows) for row in host]
 
 
 def _print_skipped(skipped: Mapping[str, str]) -> None:
