@@ -11,6 +11,8 @@ PIP := -m pip --disable-pip-version-check --quiet
 # It fills a test environment ten times as fast as pip.
 UV := .venv-uv/bin/uv --quiet
 PYTEST := -m pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+# PYTEST_ARGS may choose tests of only one of the two runs.
+OR_NONE_CHOSEN := $(if $(PYTEST_ARGS),|| [ $$? = 5 ])
 VERSION_TESTS ?= tests/tracing tests/checkpoints tests/sweeps/test_sweep.py tests/test_readme.py \
 	-k 'not jacobian and not observe and not no_gain and not grammar and not margins_and_bound and not inexact and not diverged'
 
@@ -23,7 +25,8 @@ demo: $(DEMO_ENV)/installed
 	$(DEMO_ENV)/bin/python -m jaxbounds demo
 
 test: $(TEST_ENV)/installed
-	$(TEST_ENV)/bin/python $(PYTEST)
+	$(TEST_ENV)/bin/python $(PYTEST) -m 'not never_low' $(OR_NONE_CHOSEN)
+	JAXBOUNDS_TEST_OPTIMIZED=1 $(TEST_ENV)/bin/python $(PYTEST) -m never_low $(OR_NONE_CHOSEN)
 
 lint: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/python -m ruff check .

@@ -92,10 +92,9 @@ def holdout(
         risk, log_gap = errors.astype(log_delta.dtype) / n, log_binomial_gap(errors, n, log_delta)
         return bound(risk, log_gap, terms=terms, source=source, **_ABOUT)
     low, high = (0, 1) if loss_range is None else checked_range(loss_range)
-    if loss_range is None:
-        risk, status = sample.error, 0
-    else:
-        unknown, losses = xp.isnan(sample.loss), xp.asarray(sample.losses)
+    risk, status = sample.error if loss_range is None else sample.loss, flag(False, Status.OK)
+    if loss_range is not None:
+        unknown, losses = xp.isnan(risk), xp.asarray(sample.losses)
         risk = xp.where(unknown, np.nan, sample.mean((losses - low) / (high - low)))
         status = flag(((losses < low) | (losses > high)).any(), Status.BAD_OPTION)
         terms["highest_loss"] = high

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbounds._base import Status, flag, log_add, log_sum, safe_log, to_host, xp
+from jaxbounds._base import Status, as_float, flag, log_add, log_sum, safe_log, to_host, xp
 from jaxbounds.extend._hypotheses import require, require_chain
 from jaxbounds.extend._statistics import log_group_norm
 from jaxbounds.extend._weights import Weights
@@ -226,7 +226,7 @@ class DenseChain:
     def kink(self) -> float:
         """The largest |σ(1) + σ(−1)|/2 of its activations, which is ½ for ReLU."""
         with jax.ensure_compile_time_eval():
-            pairs = [each.function(np.float32([1, -1])) for found in self._activations for each in found]
+            pairs = [each.function(as_float(np.array([1, -1]))) for found in self._activations for each in found]
         return max((abs(float(np.asarray(pair).sum())) / 2 for pair in pairs), default=0.0)
 
     def log_reference_activations(self, sample: Sample, reference: Weights | None) -> tuple[jax.Array, jax.Array]:

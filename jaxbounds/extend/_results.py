@@ -51,9 +51,8 @@ def measure(
     given = precise(log_value if value is None else value)  # type: ignore[arg-type]
     check_shape(given, (), "a result is one number, but this has shape {shape}; put arrays in terms")
     value, log_value = (xp.exp(given), given) if value is None else (given, safe_log(given))
-    return Measure(
-        value, log_value, xp.asarray(status, np.int32), terms or {}, Claim("", source, mark, tuple(assumptions)), ()
-    )  # type: ignore[arg-type]
+    claim = Claim("", source, mark, tuple(assumptions))
+    return Measure(value, log_value, xp.asarray(status, np.int32), terms or {}, claim, ())  # type: ignore[arg-type]
 
 
 def bound(

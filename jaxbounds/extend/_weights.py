@@ -81,7 +81,7 @@ def outline(net: Net) -> tuple[Layer, ...]:
     return tuple(
         Layer(
             kind(layer.outputs, layer.fan_in) if layer.operator.is_matrix else kind(layer.outputs),
-            layer.bias and kind(layer.outputs),
+            None if layer.bias is None else kind(layer.outputs),
             layer.name,
             layer.operator.kind,
             layer.positions,

@@ -91,7 +91,7 @@ def _most_steps(size: int) -> int:
     return min(_MAX_STEPS, _STEPS_PER_CHECK * math.ceil(4 * size / _STEPS_PER_CHECK))
 
 
-def scramble(bits: jax.Array) -> jax.Array:
+def scramble(bits: Any) -> Any:
     """A hash of uint32 values (MurmurHash3's finalizer), far cheaper to compile than `jax.random`."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -52,7 +53,8 @@ def _has_one_hidden_layer(graph: Graph) -> bool:
 
 
 def _has_a_gram_matrix(graph: Graph) -> bool:
-    return _has_one_hidden_layer(graph) and np.prod(graph.nodes[0].shape) <= _MOST_INPUTS_OF_A_GRAM_MATRIX
+    inputs = sum(math.prod(kind.shape) for kind in graph.inputs.kinds.values())
+    return _has_one_hidden_layer(graph) and inputs <= _MOST_INPUTS_OF_A_GRAM_MATRIX
 
 
 INPUT_NORM = Accumulator("input_norm", 2, lambda rows, _: log_sum(log_norm(rows, 1), power=2))

@@ -80,7 +80,9 @@ def count_errors(
     if loss is None:
         errors = _errors_of(scores.margins, targets.indices)
         return Errors(int(errors.sum()) if targets.counted is None else math.fsum(errors), len(errors), status)
-    shares = (np.float64(scores.losses)[... if targets.counted is None else targets.counted] - low) / (high - low)
+    shares = (np.asarray(scores.losses, np.float64)[... if targets.counted is None else targets.counted] - low) / (
+        high - low
+    )
     outside = Status.BAD_OPTION if ((shares < 0) | (shares > 1)).any() else 0
     return Errors(math.fsum(shares) if not status else math.nan, len(shares), status | outside)
 

@@ -1,5 +1,7 @@
 """Margins, and the risks made from them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,6 +134,6 @@ def margin_error(margins: ArrayLike, margin: ArrayLike = 0.0) -> jax.Array:
 
 
 @on_host_if_known
-def _share_at_most(margins: jax.Array, threshold: jax.Array) -> jax.Array:
+def _share_at_most(margins: jax.Array, threshold: Any) -> jax.Array:
     share = (margins <= threshold).sum(-1).astype(margins.dtype) / margins.shape[-1]
     return xp.where((threshold >= 0) & ~xp.isnan(margins).any(-1), share, np.nan)

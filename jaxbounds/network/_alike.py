@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxbounds._base import any_in_jax, filtered_jit, is_traced, to_host, xp
 
-Item = tuple[Hashable, ...]
+Item = tuple[Any, ...]
 """The arguments of one call: settings and arrays."""
 
 # To copy a larger array into a stack, only to read it once, costs more than to compile for it alone.
@@ -23,7 +23,7 @@ def on_each(function: Callable[..., Any], items: Sequence[Item]) -> list[Any]:
     """`function(*item)` for each item, for a function that costs little and gives an array like its own."""
     if not (any_in_jax(items) and is_traced(items)):
         return [known_call(function, item) for item in items]
-    found = {}
+    found: dict[int, jax.Array] = {}
     for members, results in _stacked(function, items, _LARGEST_STACKED):
         found |= dict(zip(members, jnp.unstack(results), strict=True))
     return [found[index] for index in range(len(items))]
@@ -40,7 +40,7 @@ def figures(function: Callable[..., Any], items: Sequence[Item], *, cheap: bool 
         order = np.argsort(np.concatenate(members)).astype(np.int32)
     else:
         parts = tuple(np.asarray(part)[None] for part in to_host([known_call(function, item) for item in items]))
-        order = np.arange(len(items))
+        order = np.arange(len(items), dtype=np.int32)
     if parts[0].ndim == 2:
         longest = max(part.shape[1] for part in parts)
         parts = tuple(xp.pad(part, ((0, 0), (0, longest - part.shape[1]))) for part in parts)
@@ -75,7 +75,7 @@ def _stacked(function: Callable[..., Any], items: Sequence[Item], largest: float
 
     groups = collections.defaultdict(list)
     for index, item in enumerate(items):
-        kind = tuple((part.shape, part.dtype) if is_array(part) else part for part in item)  # type: ignore[attr-defined]
+        kind = tuple((part.shape, part.dtype) if is_array(part) else part for part in item)
         groups[index if any(is_array(part) and np.size(part) > largest for part in item) else kind].append(index)
     return [(members, of_group(members)) for members in groups.values()]
 

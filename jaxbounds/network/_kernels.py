@@ -107,7 +107,7 @@ class Kernels:
                 values[layer.bias] = xp.zeros_like(kernel, shape=layer.outputs) if bias is None else bias
         return values
 
-    def _with(self, kernels: Any, biases: Any, shifts: Mapping[Value, jax.Array], origin: Any) -> "Kernels":
+    def _with(self, kernels: Any, biases: Any, shifts: Mapping[Value, Any], origin: Any) -> "Kernels":
         others = map(shifts.get, self.net._graph.other_values, self.others)
         return Kernels(self.net, tuple(kernels), tuple(biases), tuple(others), None, origin)
 
@@ -204,12 +204,14 @@ def bind(net: Net, params: Params) -> Kernels:
     if is_traced(leaves):
         leaves = jax.tree.map(jnp.asarray, leaves)
         kernels, biases, others = _effective(net, leaves)
-        return Kernels(net, *jax.tree.map(jnp.asarray, (kernels, biases)), others, leaves, "tree")
-    if not _suits_the_host(leaves):
+        kernels, biases = jax.tree.map(jnp.asarray, (kernels, biases))
+    elif _suits_the_host(leaves):
+        with np.errstate(all="ignore"):
+            kernels, biases, others = map(_on_host, _effective(net, Leaves(_on_host(leaves.arrays))))
+    else:
         leaves = jax.device_put(leaves)
-        return Kernels(net, *_effective_on_devices(net, leaves), leaves, "tree")
-    with np.errstate(all="ignore"):
-        return Kernels(net, *map(_on_host, _effective(net, Leaves(_on_host(leaves.arrays)))), leaves, "tree")
+        kernels, biases, others = _effective_on_devices(net, leaves)
+    return Kernels(net, kernels, biases, others, leaves, "tree")
 
 
 def _suits_the_host(leaves: Leaves) -> bool:

@@ -93,7 +93,7 @@ def walk(
             found = once(nodes, done, {node: (*arrays_of(i), extra(i)) for node, i in layers.items()})
             records += [_stacked(found)] if loops and found else found
             continue
-        arrays = {}
+        arrays: dict[int, Any] = {}
         for node, first in layers.items():
             copies = slice(first, first + len(layers) * repeats, len(layers))
             each = map(arrays_of, range(len(graph.layers))[copies])

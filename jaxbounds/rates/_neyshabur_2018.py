@@ -1,6 +1,7 @@
 """The unit-wise rate of Neyshabur, Li, Bhojanapalli, LeCun and Srebro (2018)."""
 
 import math
+from typing import Any
 
 from jaxbounds.extend import (
     Margin,
@@ -48,6 +49,7 @@ def unit_wise(
     chain.require_relu()
     (_, units, classes), log_n = chain.widths, sample.log_draws
     log_inputs = sample.log_input_norm + math.log(chain.input_scale)
+    status: Any
     if spectral and reference is not None:
         log_hidden, status = safe_log(of_matrix(matrix_norm, chain, reference, 0)) + log_inputs, 0
     else:

@@ -17,7 +17,7 @@ from jaxbounds.margins import ACCUMULATORS, Accumulator
 # What a column's function is given if it names it.
 _OFFERED = ("x", "y", "key", "reference", "margin", "delta", "loss")
 
-Cell = tuple[jax.Array, jax.Array, jax.Array]
+Cell = tuple[Any, Any, Any]
 """A number, the logarithm of another to be added to it in float64, and a status."""
 
 
@@ -132,6 +132,7 @@ def _cells(name: str, result: Any, weights: Weights) -> Iterator[tuple[str, Cell
         for key, part in result.items():
             yield from _cells(f"{name}.{key}", part, weights)
         return
+    cell: Cell
     if isinstance(result, Bound):
         cell = result.empirical_risk, result.log_gap, result.status
     elif isinstance(result, Measure):

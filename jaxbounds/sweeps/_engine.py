@@ -75,7 +75,8 @@ class Engine:
         except UnsupportedError as error:
             self._gains, gains_fault = False, error
             sample = self._sample("train", weights, reference)
-        found, names, host_sample = {}, set(FIXED_COLUMNS), to_host(sample)
+        found: dict[Column, Any] = {}
+        names, host_sample = set(FIXED_COLUMNS), to_host(sample)
         for column in self._columns:
             try:
                 arguments = self._arguments(column, loaded, reference, host_sample if column.runs_on_host else sample)
@@ -137,7 +138,7 @@ class Engine:
         """None if there is no such data."""
         if role not in self._samples:
             return None
-        asked, base = (self._asked, reference and reference._kernels) if role == "train" else ((), None)
+        asked, base = self._asked if role == "train" else (), None if reference is None else reference._kernels
         arguments = self._inputs(role), self._samples[role].targets, self._plan(role), asked, self._earlier.get(role)
         self._earlier[role] = sample = sample_of(weights._kernels, base, *arguments)
         return sample

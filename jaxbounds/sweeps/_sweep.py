@@ -120,7 +120,7 @@ def _placed(array: Any, mesh: Mesh) -> jax.Array:
     host, count = as_numpy(array), len(array)
     rows = np.minimum(np.arange(1 if count == 1 else mesh.size * math.ceil(count / mesh.size)), count - 1)
     sharding = NamedSharding(mesh, WHOLE if count == 1 else SPLIT)
-    return jax.make_array_from_callback((len(rows), *host.shape[1:]), sharding, lambda index: host[rows[index[0]]])
+    return jax.make_array_from_callback((len(rows), *host.shape[1:]), sharding, lambda index: host[rows[index[0]]])  # type: ignore[index]
 
 
 # Small, since each entry keeps alive whatever data its function closes over.
