@@ -29,9 +29,9 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # The command line must not fill the cache of whoever runs the tests.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
-_compilations = []
+compilations = []
 jax.monitoring.register_event_duration_secs_listener(
-    lambda event, *_, **__: _compilations.append(event) if event.endswith("backend_compile_duration") else None
+    lambda event, *_, **__: compilations.append(event) if event.endswith("backend_compile_duration") else None
 )
 
 
@@ -39,10 +39,10 @@ jax.monitoring.register_event_duration_secs_listener(
 def no_compilation():
     @contextlib.contextmanager
     def block():
-        before = len(_compilations)
+        before = len(compilations)
         assert before, "the listener has seen no compilation at all, so it would miss one here"
         yield
-        assert len(_compilations) == before
+        assert len(compilations) == before
 
     return block
 

@@ -6,11 +6,28 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pytest
 
 import jaxbounds as jb
-from jaxbounds._base import usual_promotion
+from jaxbounds._base import filtered_jit, usual_promotion
 
 lenient = usual_promotion  # for running a model that is written as users write them
+
+
+_compiled = functools.cache(filtered_jit)
+
+
+def known(function, *arguments, **options):
+    return function(*arguments, **options)
+
+
+def traced(function, *arguments, **options):
+    """Under `jit`, with a margin and a δ as arrays, so that each new value compiles nothing."""
+    numbers = {name: np.asarray(options[name], np.float32) for name in ("margin", "delta") if name in options}
+    return _compiled(function)(*arguments, **options | numbers)
+
+
+each_way = pytest.mark.parametrize("way", [known, traced])
 
 
 def mlp(params, x, activation=jax.nn.relu):

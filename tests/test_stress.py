@@ -8,7 +8,7 @@ import pytest
 
 import jaxbounds as jb
 from tests import everything
-from tests.nets import mlp, random_params
+from tests.nets import each_way, mlp, random_params
 
 RNG = np.random.default_rng(0)
 
@@ -62,19 +62,26 @@ def test_width_16384_and_1000_classes():
     np.testing.assert_allclose(jb.observe(net, params, x, y).margins, expected, atol=1e-5 * np.abs(logits).max())
 
 
+@pytest.mark.never_low
+@each_way
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
-def test_200_layers_whose_product_leaves_float64(scale):
+def test_200_layers_whose_product_leaves_float64(scale, way):
     params = jax.tree.map(lambda w: np.float32(scale) * w, random_params(0, (6,) * 200 + (3,), bias=False))
     net = jb.trace(functools.partial(mlp, activation=jax.numpy.tanh), params, np.ones((1, 6), np.float32))
     truth = sum(np.log(np.linalg.norm(np.float64(layer["w"]), 2)) for layer in params)
     assert abs(truth) > 1000
-    assert jb.measures.lipschitz(net, params).log_value == pytest.approx(truth, abs=200e-4)
-    assert truth <= jb.measures.lipschitz(net, params, upper=True).log_value <= truth + 200e-3
+    assert way(jb.measures.lipschitz, net, params).log_value == pytest.approx(truth, abs=200e-4)
+    assert truth <= way(jb.measures.lipschitz, net, params, upper=True).log_value <= truth + 200e-3
     x, y = RNG.standard_normal((20, 6), np.float32), RNG.integers(3, size=20)
-    bound = jb.bounds.spectral_margin(net, params, jb.observe(net, params, x, y), margin=1.0)
+    bound = way(jb.bounds.spectral_margin, net, params, jb.observe(net, params, x, y), margin=1.0)
     assert bound.status == 0
     assert bound.vacuous
-    assert np.log(scale) < 0 or bound.log_gap > truth
+    # The capacity term (24K/n)·(1 + max(0, ln(n/3K))), with nothing rounded. Each norm may be rounded up by 1.1%.
+    kernels = [np.float64(layer["w"]) for layer in params]
+    ratios = np.array([np.linalg.norm(w, axis=0).sum() / np.linalg.norm(w, 2) for w in kernels])
+    log_k = np.log(2 * np.log(2 * 36) ** 0.5 * np.linalg.norm(x) * (ratios ** (2 / 3)).sum() ** 1.5) + truth
+    least = np.log(24 / 20) + log_k + np.log1p(max(0, np.log(20 / 3) - log_k))
+    assert least <= bound.terms["log_capacity_term"] <= least + 200 * 0.011
 
 
 def test_a_million_examples():

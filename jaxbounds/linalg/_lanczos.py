@@ -7,7 +7,7 @@ none, and its vector comes from a second pass that the compiler drops when nobod
 import math
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp

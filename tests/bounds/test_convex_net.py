@@ -47,6 +47,7 @@ def test_inputs_whose_squares_leave_float32(scale):
     assert bound.terms["log_price"] >= math.log(2 * (1 + 0.5**0.5) * 200**0.5 * scale / 100) - 1e-4
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize("refined", [False, True])
 def test_coverage_where_the_true_error_is_known(refined):
     """x = ±μ + noise, so that a linear rule, written with two ReLUs, errs with a normal tail's probability."""

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxbounds as jb
-from tests.nets import mlp, random_params, worked_example
+from tests.nets import each_way, mlp, random_params, worked_example
 
 INF = math.inf
 RATES = (jb.rates.group_norm, jb.rates.path_norm, jb.rates.unit_wise)
@@ -106,31 +106,37 @@ CASES = (st.integers(0, 10**6), st.floats(0.01, 100), st.floats(1e-9, 0.9))
 
 
 @pytest.mark.parametrize(("p", "q", "excess"), [(2, 2, 0.012), (1.7, 5, 0.15), (INF, 1.5, 0.012)])
+@pytest.mark.never_low
+@each_way
 @given(*CASES)
-def test_group_norm_never_below_float64(p, q, excess, seed, gamma, delta):
+def test_group_norm_never_below_float64(way, p, q, excess, seed, gamma, delta):
     params, _, x, sample = scaled_case(seed)
     u, v = widened(params)
     g = np.linalg.norm(np.linalg.norm(u, p, 1), q) * np.linalg.norm(v[0], p) / gamma
     rest = 2 * 2 * 9 ** max(0, 1 - 1 / p - 1 / q) * linear_complexity(np.c_[x / 4, np.ones(50)], p)
-    bound = jb.bounds.group_norm(scaled_net(), params, sample, margin=gamma, delta=delta, p=p, q=q)
+    bound = way(jb.bounds.group_norm, scaled_net(), params, sample, margin=gamma, delta=delta, p=p, q=q)
     assert_just_above(bound, in_float64(sample, gamma, delta, [g], lambda g: g * rest) * (1 - 1e-4), excess)
     assert np.exp(bound.terms["log_capacity_term"]) >= g * rest
 
 
+@pytest.mark.never_low
+@each_way
 @given(*CASES)
-def test_path_norm_never_below_float64(seed, gamma, delta):
+def test_path_norm_never_below_float64(way, seed, gamma, delta):
     params, _, x, sample = scaled_case(seed)
     u, v = widened(params)
     paths, rest = (abs(v) @ abs(u)).sum(), 4 * linear_complexity(np.c_[x / 4, np.ones(50)], 1)
-    bound = jb.bounds.path_norm(scaled_net(), params, sample, margin=gamma, delta=delta)
+    bound = way(jb.bounds.path_norm, scaled_net(), params, sample, margin=gamma, delta=delta)
     assert_just_above(bound, in_float64(sample, gamma, delta, [paths / gamma], lambda g: g * rest) * (1 - 1e-4), 0.012)
     rate = jb.rates.path_norm(scaled_net(), params, sample, margin=gamma)
     assert rate.value == pytest.approx(2 * paths * abs(x / 4).max() / (gamma * 50**0.5), rel=1e-4)
 
 
 @pytest.mark.parametrize(("options", "p", "mu"), [({"p": 3, "mu": 0.5}, 3, 0.5), ({"wide": True}, math.log(9), 8)])
+@pytest.mark.never_low
+@each_way
 @given(*CASES)
-def test_unit_wise_never_below_float64(options, p, mu, seed, gamma, delta):
+def test_unit_wise_never_below_float64(way, options, p, mu, seed, gamma, delta):
     params, reference, x, sample = scaled_case(seed)
     (u, v), (start, _), x = widened(params), widened(reference), np.c_[x / 4, np.ones(50)]
     hidden = np.linalg.norm(np.maximum(x @ start.T, 0.01 * x @ start.T))
@@ -140,7 +146,9 @@ def test_unit_wise_never_below_float64(options, p, mu, seed, gamma, delta):
     def capacity(a, b):
         return 4 / 50 * kappa * a * (2**0.5 * kappa * b * np.linalg.norm(x) + hidden)
 
-    bound = jb.bounds.unit_wise(scaled_net(), params, sample, margin=gamma, delta=delta, reference=reference, **options)
+    bound = way(
+        jb.bounds.unit_wise, scaled_net(), params, sample, margin=gamma, delta=delta, reference=reference, **options
+    )
     expected = in_float64(sample, gamma, delta, measured, capacity, 2 * math.log(boxes))
     assert_just_above(bound, expected * (1 - 1e-4), 0.022)
 

@@ -69,6 +69,7 @@ def test_kl_upper_refuses(arguments):
 
 
 @pytest.mark.parametrize("n", [1, 30, 10_000, 50_000_001])
+@pytest.mark.never_low
 def test_float32_limit_is_never_low_and_close(n):
     spread = np.geomspace(1, n, 25).astype(int)
     errors, delta = (a.ravel() for a in np.meshgrid(np.unique([*spread - 1, *n - spread]), [1e-30, 1e-4, 0.05, 0.45]))
@@ -77,6 +78,16 @@ def test_float32_limit_is_never_low_and_close(n):
     expected = np.nan_to_num(stats.beta.isf(delta, errors + 1, n - errors), nan=1)
     assert (value >= expected).all()
     assert (value <= expected * (1 + 1e-6) + 1e-3 * (expected - errors / n)).all()
+
+
+@pytest.mark.parametrize("delta", [1e-30, 0.05, 0.3])
+@pytest.mark.parametrize("errors", [0, 1, 37, 100])
+def test_the_hosts_limit_is_never_low_and_closer(errors, delta):
+    x, params = np.float32([[0, 1]] * errors + [[1, 0]] * (100 - errors)), np.eye(2, dtype=np.float32)
+    net = jb.trace(lambda w, x: x @ w, params, x)
+    value = float(jb.bounds.holdout(net, params, jb.observe(net, params, x, np.zeros(100, int)), delta=delta).value)
+    expected = stats.beta.isf(delta, errors + 1, 100 - errors) if errors < 100 else 1
+    assert expected <= value <= expected * (1 + 1e-6)
 
 
 def test_holdout_counts_ties_shares_delta_and_flags_each_checkpoint():

@@ -8,6 +8,8 @@ from flax import nnx
 
 import jaxbounds as jb
 
+pytestmark = pytest.mark.never_low
+
 EYE = np.eye(2, dtype=np.float32)
 X = np.tile(EYE, (500, 1))
 Y = X.argmax(1)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxbounds as jb
 from jaxbounds.bounds._ledent import layer_sizes
 from jaxbounds.extend import log_cover_sizes
-from tests.nets import mlp, worked_example
+from tests.nets import each_way, mlp, worked_example
 from tests.spectra import call, cnn, conv_norm, convolve, halving_net, svd, with_size
 
 
@@ -69,12 +69,14 @@ def test_low_rank_layers_against_float64():
     assert jb.bounds.rank_sparse(net, params, sample, margin=0.1).value > bound.value
 
 
-def test_biases_and_a_reference_against_float64():
+@pytest.mark.never_low
+@each_way
+def test_biases_and_a_reference_against_float64(way):
     net, params, reference, _, _, sample = worked_example(True)
     (s1, s2, a1, _), costs = zip(*(rounded(svd(p[k])[0]) for k in "wb" for p in params), strict=True)
     first, second = (np.vstack([p["w"] - m["w"], p["b"]]) for p, m in zip(params, reference, strict=True))
     layers = [(first, 1, 3, 2**0.5, s2), (second, 1, 1, math.hypot(s1 + a1, 1), 1)]
-    bound = jb.bounds.rank_sparse(net, params, sample, margin=2.0, reference=reference)
+    bound = way(jb.bounds.rank_sparse, net, params, sample, margin=2.0, reference=reference)
     assert_just_above(bound, exact_gap(layers, 10_000, 2.0, sum(costs)))
     assert_allclose(bound.empirical_risk, (1 - 0.25 / bound.margin) / 4, rtol=1e-5)
 
@@ -88,6 +90,7 @@ def test_convolution_against_float64():
     assert_just_above(bound, exact_gap(layers, 5000, 1.0, sum(costs)))
 
 
+@pytest.mark.never_low
 def test_never_below_a_known_risk():
     """The label is the sign of x₁, flipped one time in ten, and the net predicts that sign at every scale."""
     rng, n = np.random.default_rng(0), 50_000

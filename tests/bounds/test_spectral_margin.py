@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxbounds as jb
-from tests.nets import mlp, random_params, worked_example
+from tests.nets import each_way, mlp, random_params, worked_example
 
 
 @pytest.mark.parametrize(("biases", "expected"), [(False, 22.243), (True, 31.4105)])
@@ -51,14 +51,16 @@ def in_float64(params, reference, x, margins, gamma, delta):
     return np.clip(1 - margins / gamma, 0, 1).mean() + 24 * k / n * (1 + max(0, math.log(n / (3 * k)))) + confidence
 
 
+@pytest.mark.never_low
+@each_way
 @given(st.integers(0, 10**6), st.floats(-2, 5), st.floats(-9, -0.1), st.sampled_from([1, 3]))
-def test_never_below_float64_on_a_graph(seed, log_gamma, log_delta, logits):
+def test_never_below_float64_on_a_graph(way, seed, log_gamma, log_delta, logits):
     params, reference = (random_params(seed + i, (3, 5, 5, logits)) for i in (0, 1))
     rng = np.random.default_rng(seed)
     x, y = rng.normal(size=(200, 3)).astype(np.float32), rng.integers(2, size=200)
     net = jb.trace(residual_sigmoid_net, params, x)
     sample, gamma, delta = jb.observe(net, params, x, y), 10**log_gamma, 10**log_delta
-    bound = jb.bounds.spectral_margin(net, params, sample, margin=gamma, delta=delta, reference=reference)
+    bound = way(jb.bounds.spectral_margin, net, params, sample, margin=gamma, delta=delta, reference=reference)
     # At a power of 1.01 either neighbour is a valid margin, so follow the one taken.
     assert gamma / 1.0101 <= bound.margin <= gamma * 1.0001
     expected = in_float64(params, reference, x, np.float64(sample.margins), float(bound.margin) * 1.001, delta)

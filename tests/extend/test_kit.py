@@ -1,10 +1,10 @@
 import ast
+import functools
 import math
 import pathlib
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -107,14 +107,27 @@ def test_an_operation_that_lacks_a_rule_cannot_be_built():
         Cube()
 
 
-def test_a_long_sum_errs_as_little_as_the_allowances_assume():
-    terms = np.full(2**24, 0.1, np.float32)
-    assert float(jnp.sum(terms)) == pytest.approx(2**24 * float(terms[0]), rel=160 * 2.0**-24)
+@pytest.mark.never_low
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2**24,), None), ((2**22, 4), 0), ((4, 2**22), 1), ((2**12, 2**12), None)]
+)
+def test_long_sums_err_as_little_as_the_allowances_assume(shape, axis):
+    """Equal terms are the worst case: added one by one, these would be off by a tenth or more."""
+    terms = np.full(shape, 0.1, np.float32)
+    terms[(0,) * len(shape)] = 1
+    for power in (1, 2):
+        found = jax.jit(functools.partial(extend.log_norm, axis=axis, power=power))(terms)
+        exact = np.log((np.float64(terms) ** power).sum(axis)) / power
+        np.testing.assert_allclose(found, exact, rtol=2.0**-22, atol=160 * 2.0**-24)
+    margins = np.full(shape, 0.9, np.float32)
+    risk = jax.jit(jb.ramp_risk)(margins, 1.0)
+    np.testing.assert_allclose(risk, 1 - float(margins.flat[0]), rtol=163 * 2.0**-24)
 
 
+@pytest.mark.never_low
 @pytest.mark.parametrize("shape", [(3, 3), (16, 200), (200, 150)])
 def test_singular_values_err_as_little_as_the_allowances_assume(shape):
     for seed, decay in enumerate((1.0, 0.9, 0.1)):
         matrix = with_spectrum(seed, shape, decay ** np.arange(min(shape)))
-        error = np.abs(np.asarray(jb.linalg.singular_values(matrix)) - svd(matrix)).max()
-        assert error <= max(*shape, 16) * 2.0**-23
+        for function in (jb.linalg.singular_values, jb.linalg.host_singular_values):
+            assert np.abs(np.asarray(function(matrix)) - svd(matrix)).max() <= max(*shape, 16) * 2.0**-23

@@ -235,8 +235,13 @@ def test_bounds_hold_where_the_logarithm_is_as_inexact_as_a_tpu_s():
 
     def results():
         net = jb.trace(lambda w, x: x @ w, W, X)
-        sample = jb.observe(net, 50 * W, X, np.where(np.arange(100) < 10, 0, Y))
-        found = [jb.bounds.holdout(net, 50 * W, sample), jb.bounds.spectral_margin(net, 50 * W, sample, margin=1)]
+
+        @jax.jit
+        def bounds(w):
+            sample = jb.observe(net, w, X, np.where(np.arange(100) < 10, 0, Y))
+            return jb.bounds.holdout(net, w, sample), jb.bounds.spectral_margin(net, w, sample, margin=1)
+
+        found = bounds(50 * W)
         return np.array([*(b.log_gap for b in found), np.log(jb.linalg.conv_norm_upper(50 * kernel, (8, 8)))])
 
     def inexact(off):
