@@ -10,7 +10,8 @@ import numpy as np
 from _timing import best_times, hardware, print_table
 
 import jaxbounds as jb
-from jaxbounds.margins import compared_rows, with_agreement
+from jaxbounds.margins._agreement import is_misread, pairs_for
+from jaxbounds.network import leaves_of
 
 CASES = {
     "784-512-512-10, 10,000 examples": (jb.models.MLP((512, 512)), (10_000, 784)),
@@ -22,10 +23,10 @@ def row(name):
     model, shape = CASES[name]
     x, y = jax.device_put((np.random.default_rng(0).random(shape, np.float32), np.arange(shape[0]) % 10))
     params = jax.jit(model.init)(jax.random.key(0), x[:1])
-    net, rows, forward = jb.trace(model, params, x), x[compared_rows(len(x))], jax.jit(model.apply)
-    arguments = np.int32(0), net, net._graph.layout.match(params), rows, np.zeros((len(rows), 10), np.float32)
+    net, forward = jb.trace(model, params, x), jax.jit(model.apply)
+    arguments = net, leaves_of(net, params), x, np.zeros((len(x), 10), np.float32), pairs_for(len(x))
     contenders = {
-        "check": lambda: with_agreement(*arguments),
+        "check": lambda: is_misread(*arguments),
         "observe": lambda: jb.observe(net, params, x, y),
         "forward": lambda: [forward(params, x[start : start + 250]) for start in range(0, len(x), 250)],
     }

@@ -98,8 +98,8 @@ def main() -> None:
     # These come before PyTorch and scikit-learn are imported, so that the peak memory is the analysis's own.
     print_table(["step", "seconds", "peak GB of the process so far"], [])
     net = timed("trace", lambda: jb.trace(model, variables, np.zeros((1, SIDE, SIDE, 3), np.float32)))
-    norms = timed(f"{len(net.layer_names)} norms, with compilation", lambda: jb.spectral_norms(net, variables))
-    uppers = timed("their upper bounds, with compilation", lambda: jb.spectral_norms(net, variables, upper=True))
+    norms = timed(f"{len(net.layer_names)} norms", lambda: jb.spectral_norms(net, variables))
+    uppers = timed("their upper bounds", lambda: jb.spectral_norms(net, variables, upper=True))
     if options.timing_only or options.depth != 18:
         return
 

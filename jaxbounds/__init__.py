@@ -1,4 +1,7 @@
-"""Spectral norms, margins and generalization bounds for JAX and Flax models."""
+"""Spectral norms, margins and generalization bounds for JAX and Flax models.
+
+In every namespace, `net` is the result of `trace`, and `params` is a parameter tree of that model.
+"""
 
 import importlib
 from types import ModuleType

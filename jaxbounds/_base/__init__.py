@@ -41,7 +41,6 @@ from jaxbounds._base._printing import (
     is_concrete,
     listed,
     number,
-    result_report,
 )
 from jaxbounds._base._progress import progress_bar
 from jaxbounds._base._results import Bound, Claim, Estimate, Measure, Result

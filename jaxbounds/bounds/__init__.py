@@ -3,6 +3,9 @@
 The norm-based ones take `(net, params, sample, *, margin=None, delta=0.05, …)` and return a `Bound`. `holdout` needs
 examples that training never saw, `compression` takes the network as bytes, `pac_bayes` takes a Gaussian over its
 weights, and `disagreement` carries a certificate over to another network.
+
+`sample` and `margin` are as for the `rates`. `delta` is the probability, over the draw of the sample, with which the
+bound may fail. `reference` is None for zero, "identity", or a parameter tree that was fixed before the data was seen.
 """
 
 from jaxbounds.bounds._bartlett import spectral_margin, spectral_margin_original

@@ -44,14 +44,6 @@ def spectral_margin(
     measured number is rounded to a power of 1.01 and paid for in U, so γ and the checkpoint may be chosen freely
     after training. Gradients pass straight through that rounding. Mark: derived, following the paper's proof.
 
-    Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
-      delta: The probability, over the draw of the sample, with which the bound may fail.
-      reference: None for zero, "identity", or a parameter tree fixed before the data was seen.
-
     Examples:
       >>> import jax.numpy as jnp, jaxbounds as jb
       >>> params, x = {"w": jnp.eye(2)}, jnp.tile(jnp.eye(2), (50_000, 1))
@@ -119,13 +111,8 @@ def spectral_margin_original(
     largest width. `spectral_margin` covers more nets and is usually far smaller. Mark: restated.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
       margin: γ. By default the margin below which lie the errors and one further percent of the sample. The lemma
         needs γ ≤ n, so a larger one is lowered to n.
-      delta: The probability, over the draw of the sample, with which the bound may fail.
-      reference: None for zero, "identity", or a parameter tree fixed before the data was seen.
 
     References:
       Bartlett, Foster, Telgarsky, Spectrally-normalized margin bounds for neural networks, 2017, Lemma A.9.

@@ -40,7 +40,6 @@ def disagreement(
     the host, outside `jit`. Mark: derived.
 
     Args:
-      net: The result of `trace`.
       params: Your network's parameters.
       surrogate: The parameters that the certificate is about, such as `compress(...).params`; or for
         `bounds.pac_bayes` the posterior, from which each input then gets weights of its own.

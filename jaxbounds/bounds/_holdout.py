@@ -57,10 +57,7 @@ def holdout(
     sequences and for regression the limit is kl_upper(mean loss, ln(candidates/δ)/n).
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       sample: The result of `observe` on held-out data.
-      delta: The probability, over the draw of the sample, with which the bound may fail.
       candidates: How many checkpoints are evaluated on this sample. The bound then holds for all of them at once, so
         the best may be chosen.
       loss_range: To bound the sample's loss in place of its error: the lowest and the highest that any loss can be,

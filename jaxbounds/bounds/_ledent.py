@@ -57,11 +57,6 @@ def rank_sparse(
 
     Args:
       net: The result of `trace`. Its layers are dense or ungrouped convolutions.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
-      delta: The probability, over the draw of the sample, with which the bound may fail.
-      reference: None for zero, "identity", or a parameter tree fixed before the data was seen.
 
     Returns:
       A `Bound`. Its terms hold `epsilon`, and each layer's `entropy` H_i and `head_rank`, which is the full rank

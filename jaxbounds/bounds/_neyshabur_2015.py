@@ -54,10 +54,6 @@ def group_norm(
     also holds for odd activations such as tanh, without biases. Mark: derived, from the paper's Rademacher bound.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
       delta: The probability with which the bound may fail. To pick the best of several (p, q), split it among them.
       p: The norm taken of each unit's incoming weights, from 1 to `math.inf`.
       q: The norm taken of those over a layer's units, from 1 to `math.inf`.
@@ -100,13 +96,6 @@ def path_norm(weights: Weights, sample: Sample, *, margin: Margin = None, delta:
     `bounds.group_norm` at (p, q) = (1, ∞) for the best rescaling of the units, for a dense ReLU chain.
 
     Its g is the largest ℓ₁ path norm of a single output, divided by γ, and its Ω is 2^{L−1}. Mark: derived.
-
-    Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
-      delta: The probability, over the draw of the sample, with which the bound may fail.
 
     References:
       Neyshabur, Tomioka, Srebro, Norm-based capacity control in neural networks, 2015, Corollary 7.
@@ -152,12 +141,8 @@ def convex_net(
     the Frobenius and spectral norms of the inputs. `training.convex_net_penalty` trains for it. Mark: derived.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
       margin: γ, which you may choose freely. By default the margin below which lie the errors and one further percent
         of the sample; a larger one is usually far better.
-      delta: The probability, over the draw of the sample, with which the bound may fail.
       refined: Use a number just below √(k − 1) for √k, and a confidence term that shrinks with the gap. That is better
         for gaps below about ½. Decide before you see the data, or halve δ.
 

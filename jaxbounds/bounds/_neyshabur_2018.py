@@ -58,12 +58,8 @@ def unit_wise(
     Mark: derived, following the paper's proof.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       sample: The result of `observe` on the training data, with the same `reference`.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
       delta: The probability with which the bound may fail. To pick the best of several p and μ, split it among them.
-      reference: None for zero, "identity", or a parameter tree fixed before the data was seen.
       p: The norm taken over the units, at least 2.
       mu: μ > 0. A larger one makes U smaller and κ larger.
       wide: Take p = ln h and μ = h − 1, so that U grows as ln h rather than as h. It needs h ≥ 8.

@@ -35,8 +35,6 @@ def encode(
     """Rounds every leaf that the net reads to multiples of a step, and codes the integers.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       step: One step for all leaves, or a dict from every leaf's path, such as `Dense_0/kernel`. It is rounded to the
         nearest of 1, 1.25, 1.5 and 1.75 times a power of two. Batch statistics get a fine step of their own, unless a
         dict names them: they were never trained to lie on a grid, and a variance rounded to 0 ruins the net.

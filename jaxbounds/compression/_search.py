@@ -69,7 +69,6 @@ def compress(
     on a grid are first tried as they are. The search is free: the bound holds for all byte strings at once.
 
     Args:
-      net: The result of `trace`.
       params: The trained parameters.
       x: The training inputs.
       y: Their labels.

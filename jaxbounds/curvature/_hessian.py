@@ -55,8 +55,6 @@ def top_eigenvalue(
     trainable weight that the net reads. Lanczos's method approaches it from below, with a pass for each step.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       x: The inputs, as for `observe`. They go to the device whole, and through the net in chunks.
       y: Their labels.
       loss: As for `observe`. By default the cross-entropy.

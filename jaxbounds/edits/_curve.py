@@ -38,8 +38,6 @@ def truncation_curve(
     It runs on the host, outside `jit`. `plot.truncation_curve` draws the result.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       x: The inputs on which each truncated network is judged, as for `observe`.
       y: Their labels.
       ranks: The ranks to try, each for all the layers. By default the powers of two, and the full rank.

@@ -23,8 +23,6 @@ def rebalance(net: Net, params: Params, *, p: float = 2, method: Method = "unit"
     convolutions, whose units are their channels, and pooling. Every path norm stays as it is. Mark: printed.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       p: The norm taken of one unit's weights.
       method: "unit" gives each hidden unit's incoming weights and bias an ℓ_p norm of 1; in a dense net without
         biases Γ_{p,∞} then falls to the largest single output's φ_p. "layer" gives all layers the same group norm,

@@ -36,8 +36,6 @@ def truncate(
     follow.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       rank: Keep this many singular values.
       energy: Keep the fewest singular values that hold this share of the sum of their squares.
       threshold: Keep the singular values above this.

@@ -247,7 +247,6 @@ def dense_chain(net: Net, *, widened: bool = False) -> DenseChain:
     """Gives the net as a `DenseChain`, or refuses it.
 
     Args:
-      net: The result of `trace`.
       widened: If the net has biases, count them as the weights of a constant unit. Otherwise they are left out.
     """
     graph = net._graph

@@ -107,7 +107,6 @@ def require_no_hidden_weights(net: Net, *, trust_constants: bool = False) -> Non
     """Refuses a net that holds, outside its parameters, what may have come from the data and would not be paid for.
 
     Args:
-      net: The result of `trace`.
       trust_constants: Accept frozen layers and fixed arrays. Batch statistics outside the parameters never are.
     """
     check_net(net)

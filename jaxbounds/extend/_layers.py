@@ -17,10 +17,6 @@ def layers(weights: Weights) -> tuple[Layer, ...]:
 
     If your model multiplies a kernel by a mask, adds a LoRA update or follows it with batch norm, you get the result.
 
-    Args:
-      net: The result of `trace`.
-      params: The parameters.
-
     Returns:
       An `extend.Layer` for each layer, with its `name`, `kind`, `kernel` (a row for each unit), `bias` and `positions`.
 
@@ -43,8 +39,6 @@ def activations(net: Net, params: Params, x: Any) -> tuple[LayerActivations, ...
     """Gives what each layer reads and writes on a batch, in the order of `net.layer_names`.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       x: The inputs, [n, ...]. They go through all at once.
 
     Returns:

@@ -111,7 +111,6 @@ class Weights:
     you call it as `other(weights.net, weights)`.
 
     Attributes:
-      net: The result of `trace`.
       dtype: float32, or float64 for float64 parameters.
     """
 

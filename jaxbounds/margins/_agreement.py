@@ -57,7 +57,7 @@ def _model_witnesses(net: Net, leaves: Leaves, rows: list[jax.Array]) -> jax.Arr
     arrays, rows = lax.stop_gradient((leaves.arrays, rows))
 
     def of_pair(pair: list[jax.Array]) -> jax.Array:
-        return jax.vmap(witness_of)(as_float(graph.original.programs[2](arrays, pair)).reshape(2, -1))
+        return jax.vmap(witness_of)(as_float(graph.original.of_pair(arrays, pair)).reshape(2, -1))
 
     if count == 2:
         return of_pair(rows)

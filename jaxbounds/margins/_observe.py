@@ -31,8 +31,6 @@ def observe(
     to the device chunk by chunk, unless the call is being traced.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       x: The inputs, [n, ...], or a pytree of such arrays as in `trace`. For a bound, the independent training
         examples, never augmented copies.
       y: Class indices, as a vector or a column; one-hot rows, smoothed or not; for two classes also booleans or

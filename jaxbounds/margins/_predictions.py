@@ -94,7 +94,6 @@ def disagreement(
     row of a table.
 
     Args:
-      net: The result of `trace`.
       params: One run's parameters.
       other: The other's.
       x: Unlabelled inputs.

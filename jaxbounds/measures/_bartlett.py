@@ -33,8 +33,6 @@ def lipschitz(weights: Weights, *, upper: bool = False) -> Measure:
     for a chain, derived for other graphs. It is that of the logits, before a final softmax or log-softmax.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       upper: Use upper bounds of the norms, so that the value is never below the network's Lipschitz constant in ℓ₂.
         The default uses estimates, which may each be low by 1e-4 (1e-3 for a convolution).
 
@@ -66,8 +64,6 @@ def spectral_complexity(weights: Weights, *, reference: Reference = None, entryw
     Π s_i·ρ_i · (Σ (b_i/s_i)^{2/3})^{3/2}. Biases are left out. Mark: printed for a dense chain, derived otherwise.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       reference: The M_i: None for zero, "identity", or a parameter tree such as the initial one.
       entrywise: Take the entrywise ℓ₁ norm for b_i, as the paper's figures do.
 

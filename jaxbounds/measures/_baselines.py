@@ -14,8 +14,6 @@ def distance(weights: Weights, *, reference: Reference = None) -> Measure:
     Biases and frozen layers are left out, and a tied matrix counts once for each use.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       reference: The M_i: None for zero, "identity", or a parameter tree such as the initial one.
 
     Examples:

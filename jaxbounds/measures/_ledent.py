@@ -25,8 +25,6 @@ def schatten_product(weights: Weights, *, p: float = 1.0, rank_tolerance: float 
     Π_i (Σ_j σ_j(A_i)^p)^{1/p}, the product of the filter matrices' Schatten norms. Mark: restated.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       p: A number in (0, ∞]. Below 1 it gives quasi-norms, which favour low rank.
       rank_tolerance: Singular values below this share of a layer's largest count as zero. Without it, a small p
         counts rounding noise.

@@ -25,8 +25,6 @@ def group_norm_product(weights: Weights, *, p: float = 2, q: float = 2) -> Measu
     Mark: printed.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       p: The norm taken of each unit's incoming weights, from 1 to `math.inf`.
       q: The norm taken of those over a layer's units, from 1 to `math.inf`.
 
@@ -53,8 +51,6 @@ def group_norm(weights: Weights, *, p: float = 2, q: float = 2) -> Measure:
     It is at least L^{1/q}·Γ_{p,q}^{1/L}, and equal to that after `rebalance(..., method="layer")`. Mark: printed.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       p: The norm taken of each unit's incoming weights, from 1 to `math.inf`.
       q: The norm taken of those over all units, from 1 to `math.inf`.
 
@@ -76,8 +72,6 @@ def path_norm(weights: Weights, *, p: float = 2) -> Measure:
     Mark: printed; biases and several outputs are derived.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       p: The exponent, finite and at least 1.
 
     Examples:

@@ -23,7 +23,6 @@ def unit_capacities(weights: Weights, *, reference: Reference = None) -> jax.Arr
 
     Args:
       net: The result of `trace`, for two dense layers.
-      params: The parameters.
       reference: U⁰: None for zero, "identity", or a parameter tree such as the initial one.
 
     Returns:
@@ -54,7 +53,6 @@ def unit_impacts(weights: Weights) -> jax.Array:
 
     Args:
       net: The result of `trace`, for two dense layers.
-      params: The parameters.
 
     Returns:
       One number a hidden unit; all are NaN if the weights are not finite.

@@ -14,8 +14,6 @@ def spectral_norms(weights: Weights, *, upper: bool = False) -> jax.Array:
     """The operator norm of each layer as it is applied, with batch norm and other scales folded in.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       upper: Give numbers that are never below the true norms, instead of estimates that may be slightly low.
 
     Returns:

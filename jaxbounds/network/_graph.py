@@ -38,12 +38,12 @@ class Original:
     """The model as JAX traced it, against which the graph is checked.
 
     Attributes:
-      programs: By batch size, a function from the used leaves and the arrays of a batch to the model's output.
+      of_pair: From the used leaves and the arrays of a batch of two to the model's output.
       precision: The spacing of the coarsest floating-point type in which the model computes its activations.
       ending: The name of a final softmax or log-softmax, which the graph leaves out, or "".
     """
 
-    programs: Mapping[int, Callable[[Sequence[jax.Array], Sequence[jax.Array]], jax.Array]]
+    of_pair: Callable[[Sequence[jax.Array], Sequence[jax.Array]], jax.Array]
     precision: float
     ending: str
 

@@ -1,6 +1,10 @@
 """The leading terms of bounds, as papers plot them. A rate guarantees nothing.
 
-Each takes `(net, params, sample, *, margin=None, …)` and returns a `Measure`.
+Each takes `(net, params, sample, *, margin=None, …)` and returns a `Measure`. They share these arguments.
+
+- `sample` is the result of `observe` on the training data.
+- `margin` is γ. By default it is the margin below which lie the errors and one further percent of the sample.
+- `reference` is None for zero, "identity", or a parameter tree such as the initial one.
 """
 
 from jaxbounds.rates._bartlett import normalized_margins, spectral_log_covering_number, spectral_margin

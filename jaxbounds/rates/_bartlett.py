@@ -48,11 +48,6 @@ def spectral_margin(
     and J_i the gain from its output to the margin. Mark: printed for a dense chain, derived otherwise.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
-      reference: None for zero, "identity", or a parameter tree such as the initial one.
       entrywise: Take the entrywise ℓ₁ norm of A_i − M_i, as the paper's figures do.
       unrolled: Count a convolution as the matrix that it unrolls to, with each filter once for every position.
       measured: Use the gains that `observe(gains=True)` measured on the sample in place of worst-case ones. Then it
@@ -126,11 +121,8 @@ def spectral_log_covering_number(
     σ(0) = 0. The paper's proof drops a ceiling, for which a factor of 2 makes up. Mark: printed.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       sample: The result of `observe`; it needs no labels.
       radius: ε, in the Frobenius norm of the [n, k] matrix of outputs.
-      reference: None for zero, "identity", or a parameter tree such as the initial one.
 
     Returns:
       A `Measure` whose `value` is ln 𝒩.

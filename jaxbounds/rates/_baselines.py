@@ -38,8 +38,8 @@ def pac_bayes_spectral(
     B·L·√W·(Σ_i (P_i·Q_i·‖A_i − M_i‖_F)²)^{1/2}/(γ√n), where W is the largest input or output of a layer.
 
     A matrix applied at O positions has √O times its kernel's Frobenius norm. With measured gains, the largest norm of
-    the layer's input stands for B·P_i and its largest gain for Q_i. The arguments are those of
-    `spectral_margin`. Mark: restated for a dense chain, derived otherwise.
+    the layer's input stands for B·P_i and its largest gain for Q_i.
+    Mark: restated for a dense chain, derived otherwise.
 
     References:
       Neyshabur, Bhojanapalli, Srebro, A PAC-Bayesian approach to spectrally-normalized margin bounds, 2018.
@@ -108,7 +108,7 @@ def initialization_distance(
     √(N·(β + ν·L + max(0, ln(B·β/γ)))/n), for N weights.
 
     β is the sum of the operator norms of the A_i − M_i, and 1 + ν is the largest of the M_i's, or 1 if that is more.
-    B includes the model's fixed scalings, such as x/255. The arguments are those of `spectral_margin`. Mark: restated.
+    B includes the model's fixed scalings, such as x/255. Mark: restated.
 
     References:
       Long, Sedghi, Generalization bounds for deep convolutional neural networks, 2020.
@@ -147,10 +147,6 @@ def low_rank_layers(
     Mark: printed as a Gaussian complexity of dense chains; the 1/γ, and its use on other nets, are derived.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
       c: A constant that the paper leaves open.
       rank_tolerance: Singular values below this share of a layer's largest count as zero. Without it every layer
         has full rank.

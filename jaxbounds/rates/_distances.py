@@ -31,8 +31,6 @@ def input_margins(weights: Weights, sample: Sample) -> jax.Array:
     its counted positions' margins, and NaN if it has none. A net that reads tokens is refused. Mark: restated.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       sample: The result of `observe(..., gains=True)`.
 
     Returns:
@@ -79,11 +77,8 @@ def all_layer_margin(
     Mark: restated.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       sample: The result of `observe(..., gains=True)` on the training data.
       margin: m. By default the all-layer margin below which lie the errors and one further percent of the finite ones.
-      reference: None for zero, "identity", or a parameter tree such as the initial one.
 
     References:
       Wei, Ma, Improved sample complexities for deep networks and robust classification via an all-layer margin, 2020.

@@ -30,7 +30,7 @@ def frobenius_product(weights: Weights, sample: Sample, *, margin: Margin = None
     x̄·√L·Γ/(γ√n), where Γ = Π‖A_i‖_F and x̄ = ‖X‖/√n, for a chain with activations such as ReLU.
 
     A matrix applied at O positions has √O times its kernel's Frobenius norm. The gains of pooling and of fixed
-    scalings count towards Γ. The arguments are those of `spectral_margin`. Mark: restated.
+    scalings count towards Γ. Mark: restated.
 
     References:
       Golowich, Rakhlin, Shamir, Size-independent sample complexity of neural networks, 2018.
@@ -48,7 +48,7 @@ def size_independent(weights: Weights, sample: Sample, *, margin: Margin = None)
 
     (B·Γ/γ)·min{√max(1, ln(Γ/Πs_i))/n^{1/4}, √(L/n)}, whose first branch is free of depth and width.
 
-    Γ, the nets that it covers and the arguments are those of `frobenius_product`. Mark: restated.
+    Γ and the nets that it covers are those of `frobenius_product`. Mark: restated.
 
     References:
       Golowich, Rakhlin, Shamir, Size-independent sample complexity of neural networks, 2018.
@@ -69,8 +69,7 @@ def l1_product(weights: Weights, sample: Sample, *, margin: Margin = None) -> Me
 
     B∞·√L·Γ/(γ√n), where Γ = Π‖A_i‖_{1,∞} and B∞ is the largest entry of an input, for a chain with σ(0) = 0.
 
-    The ℓ∞ gains of activations, pooling and fixed scalings count towards Γ. The arguments are those of
-    `spectral_margin`. Mark: restated.
+    The ℓ∞ gains of activations, pooling and fixed scalings count towards Γ. Mark: restated.
 
     References:
       Golowich, Rakhlin, Shamir, Size-independent sample complexity of neural networks, 2018.

@@ -78,10 +78,6 @@ def rank_sparse(
     two with the authors' dimension factor; otherwise derived.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
       reference: None for zero, "identity", or a parameter tree. Weight decay makes A low-rank, not A − A_init.
       augmented: Put the largest norm of a patch that the layer read on the sample in place of B·P_i.
       p: A number in [0, 2], or one for each layer. By default each layer takes the best of 0, 0.05, …, 2.

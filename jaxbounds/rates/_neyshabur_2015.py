@@ -33,10 +33,6 @@ def group_norm(weights: Weights, sample: Sample, *, margin: Margin = None, p: fl
     Mark: printed; R_lin is derived.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
       p: The norm taken of each unit's incoming weights, from 1 to `math.inf`.
       q: The norm taken of those over a layer's units, from 1 to `math.inf`.
 
@@ -62,12 +58,6 @@ def path_norm(weights: Weights, sample: Sample, *, margin: Margin = None) -> Mea
     2^{L−1}·φ₁·B∞/(γ·√n), for any graph of ReLUs and linear steps. B∞ is the largest magnitude of an input's entry.
 
     L − 1 counts the ReLUs on the longest path, or in a dense chain the hidden layers. Mark: printed.
-
-    Args:
-      net: The result of `trace`.
-      params: The parameters.
-      sample: The result of `observe` on the training data.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
 
     References:
       Neyshabur, Tomioka, Srebro, Norm-based capacity control in neural networks, 2015, Corollary 7.

@@ -33,10 +33,7 @@ def unit_wise(
     H⁰ holds the hidden activations at the reference. Biases count only there. Mark: restated.
 
     Args:
-      net: The result of `trace`.
-      params: The parameters.
       sample: The result of `observe` on the training data, with the same `reference`.
-      margin: γ. By default the margin below which lie the errors and one further percent of the sample.
       reference: U⁰: None for zero, "identity", or a parameter tree such as the initial one.
       spectral: Take ‖U⁰‖₂·‖X‖ for ‖H⁰‖_F, as the paper's Table 1 does. The sample then needs no reference.
 

@@ -73,7 +73,6 @@ def least_loss_eigenvalue(net: Net, params: Params, x: ArrayLike, y: ArrayLike) 
 
     Args:
       net: The result of `trace`, with one logit.
-      params: The parameters.
       x: The examples. Each of at most 512 Lanczos steps passes over them all.
       y: Their labels: 1, and −1 or 0.
 

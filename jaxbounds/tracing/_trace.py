@@ -138,10 +138,7 @@ def _read(model: Model, params: Params, x: Any, declared: Sequence[Form], slopes
         )
     if not graph["layers"]:
         raise ValueError("the model has no layers: nowhere does it multiply its input by a weight")
-    programs = {
-        size: _on_used_leaves(run, arguments, graph["layout"]) for size, run in ((1, single.run), (2, pair.run))
-    }
-    original = Original(programs, single.precision, ending)
+    original = Original(_on_used_leaves(pair.run, arguments, graph["layout"]), single.precision, ending)
     return Net(Graph(**graph, output_shape=output_shape, inputs=inputs, original=original), identity)
 
 

@@ -41,7 +41,6 @@ def schatten_penalty(
     zero and at repeated values. Each call decomposes each layer's Gram matrix.
 
     Args:
-        net: The result of `trace`.
         strength: The penalty's weight. It may be traced.
         p: A positive exponent. 1 gives the nuclear norm, and 2 weight decay.
         smoothing: ε. In float32 keep it above 1e-3 of the largest singular value, or rounding noise counts.
@@ -92,7 +91,6 @@ def path_norm_penalty(
     strength·ln(1 + φ_p), for the path norm φ_p of `measures.path_norm`.
 
     Args:
-        net: The result of `trace`.
         strength: The penalty's weight. It may be traced.
         p: The exponent, finite and at least 1.
         log: If False, strength·φ_p. The logarithm lets one strength serve nets of any depth, and cannot overflow.

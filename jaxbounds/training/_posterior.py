@@ -41,7 +41,6 @@ def train_posterior(
     so dropout is off and batch statistics stay at the reference's. None of the options costs anything in the bound.
 
     Args:
-        net: The result of `trace`.
         reference: The prior's mean: initial weights, pretrained ones, or ones that were trained on other examples.
         x: The inputs that the bound will be given.
         y: Their labels.

@@ -46,8 +46,6 @@ def limit_spectral_norms(net: Net, params: Params, limit: Any, *, method: Method
     under `jit` becomes NaN.
 
     Args:
-        net: The result of `trace`.
-        params: The parameters.
         limit: One positive number, a sequence in the order of `net.layer_names` with None for a layer to leave alone,
             or a dict from some layers' names.
         method: "scale" scales dense layers too, which is faster, and shrinks their small singular values as well.

@@ -122,7 +122,6 @@ def code_length(params: Params, step: Steps) -> jax.Array:
     whole units and channels as well as single weights. It is an estimate: a bound charges the bytes themselves.
 
     Args:
-      params: The parameters.
       step: One step for all leaves, or a dict from every leaf's path.
 
     Examples:

@@ -35,7 +35,6 @@ def spectral_penalty(net: Net, strength: ArrayLike, *, iterations: int = 1) -> S
     weights: they steer training, and bound nothing.
 
     Args:
-        net: The result of `trace`.
         strength: The penalty's weight. It may be traced.
         iterations: Power iterations a step.
 
@@ -72,7 +71,6 @@ def spectral_complexity_penalty(
     strength·ln(1 + R), for the R of `measures.spectral_complexity`, with norms as in `spectral_penalty`.
 
     Args:
-        net: The result of `trace`.
         strength: The penalty's weight. It may be traced.
         reference: None for zero, "identity", a parameter tree, or "initial" for the tree that `init` is given.
         log: If False, strength·R. The logarithm lets one strength serve nets of any depth, and cannot overflow.
