@@ -19,7 +19,7 @@ from jaxbounds import extend, linalg
 from jaxbounds._base import _accuracy
 from jaxbounds.network import _kernels, bind
 from jaxbounds.sweeps._catalogue import BUILTIN
-from tests.nets import lenient, mlp, random_params
+from tests.nets import each_way, lenient, mlp, random_params
 
 FORMULAS = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -70,7 +70,9 @@ def case(name):
     with lenient():
         kinds = jax.eval_shape(model.init, jax.random.key(0), x)
     params, reference = (jax.tree.map(lambda kind: np.float32(drawn(kind)), kinds) for _ in range(2))
-    return jb.trace(model, params, x), params, reference, x, y
+    net = jb.trace(model, params, x)
+    # Four labels in five are right, so that there is a default margin.
+    return net, params, reference, x, np.where(np.arange(60) % 5, np.argmax(net.apply(params, x), 1), y)
 
 
 def every_formula(net, params, sample, reference):
@@ -97,8 +99,8 @@ def assert_alike(ours, theirs, tolerance):
         assert jax.tree.structure(ours[name]) == jax.tree.structure(theirs[name]), name
         for one, other in zip(jax.tree.leaves(ours[name]), jax.tree.leaves(theirs[name]), strict=True):
             assert isinstance(one, jax.Array) and (one.shape, one.dtype) == (other.shape, other.dtype), name
-            # A traced held-out bound is raised by 1e-4 of its gap.
-            allowed = 3e-4 if "holdout" in name else tolerance
+            # A traced held-out bound is raised by 1e-4 of its gap, and a device's upper norms allow for its rounding.
+            allowed = 3e-4 if "holdout" in name or "'upper'" in name else tolerance
             assert_allclose(np.float64(one), np.float64(other), rtol=allowed, atol=allowed, err_msg=name)
 
 
@@ -215,7 +217,8 @@ def test_float64_weights_keep_their_digits_both_ways():
             bound = jb.bounds.spectral_margin(net, params, sample, margin=2)
             return sample.margins, jb.rates.spectral_margin(net, params, sample, margin=2).value, bound.value
 
-        (margins, found, bound), compiled = numbers(params), jax.jit(numbers)(params)
+        with lenient():  # The margin and δ are float32.
+            (margins, found, bound), compiled = numbers(params), jax.jit(numbers)(params)
         table = jb.evaluate(net, [params] * 2, train=(x, y), margin=2, columns="rates.spectral_margin", progress=False)
     finally:
         jax.config.update("jax_enable_x64", False)
@@ -245,3 +248,45 @@ def test_the_fingerprint_is_one_number_everywhere_and_sees_any_edit(seed, edit, 
     found = [int(bind(SQUARES_NET, tree).fingerprint) for tree in (params, edited, params[::-1])]
     assert len(set(found)) == 3
     assert int(traced_fingerprint(edited)) == found[1]
+
+
+def test_one_column_cannot_change_the_statistics_of_another():
+    net, params, _, x, y = case("a residual block")
+    unrolled = functools.partial(jb.rates.spectral_margin, unrolled=True)
+    columns = {"first": unrolled, "second": functools.partial(unrolled)}
+    row = jb.evaluate(net, [params], train=(x, y), columns=columns, progress=False).iloc[0]
+    assert row["first"] == row["second"] == pytest.approx(unrolled(net, params, jb.observe(net, params, x, y)).value)
+    with pytest.raises(ValueError, match="read-only"):
+        extend.Weights(bind(net, params)).norms[0] = 0
+
+
+def test_results_share_no_memory_with_the_callers_arrays():
+    # JAX uses a buffer in place only if it is aligned.
+    buffer = np.ones(32, np.float32)
+    bias = buffer[-buffer.ctypes.data % 64 // 4 :][:4]
+    params = [SQUARES[0] | {"b": bias}, SQUARES[1]]
+    layers = jax.block_until_ready(jb.layers(SQUARES_NET, params))
+    bias *= 2
+    assert layers[0].bias.tolist() == [1] * 4
+
+
+def test_a_loss_may_close_over_a_traced_value():
+    x = np.eye(4, dtype=np.float32)
+
+    def loss(factor):
+        return jb.observe(SQUARES_NET, SQUARES, x, x, loss=lambda out, y: factor * jnp.square(out - y).sum(1)).loss
+
+    assert jax.grad(loss)(2.0) == pytest.approx(np.square(mlp(SQUARES, x) - x).sum(1).mean(), rel=1e-5)
+
+
+@each_way
+def test_a_loss_that_was_clipped_in_float32_is_within_its_range(way):
+    x = np.eye(4, dtype=np.float32)
+    sample = jb.observe(SQUARES_NET, SQUARES, x, x + 9, loss=lambda out, y: jnp.minimum(abs(out - y).sum(1), 0.1))
+    bound = way(jb.bounds.holdout, SQUARES_NET, SQUARES, sample, loss_range=(0, 0.1))
+    assert 0.1 <= float(bound.check().value) <= 0.10001
+
+
+def test_a_users_formula_has_jax_arrays_with_jit_disabled():
+    with jax.disable_jit():
+        assert extend.formula(lambda weights: weights.norms.at[0].set(7.0))(SQUARES_NET, SQUARES)[0] == 7

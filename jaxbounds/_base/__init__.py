@@ -4,7 +4,14 @@ from jaxbounds._base._accuracy import EXACT_ERROR, ULP, device_allowance, device
 from jaxbounds._base._chunks import Folded, chunks_of, even_size, fold, is_on_host, take_rows
 from jaxbounds._base._devices import AXIS, SPLIT, WHOLE, from_all_hosts, in_a_row
 from jaxbounds._base._errors import MissingGainsError, UnsupportedError
-from jaxbounds._base._filtered_jit import Skeleton, filtered_jit, filtered_shapes, split_arrays, usual_promotion
+from jaxbounds._base._filtered_jit import (
+    Skeleton,
+    filtered_jit,
+    filtered_shapes,
+    is_array,
+    split_arrays,
+    usual_promotion,
+)
 from jaxbounds._base._host import (
     any_in_jax,
     as_numpy,
@@ -28,7 +35,7 @@ from jaxbounds._base._logspace import (
     precise,
     rounding_allowance,
     safe_log,
-    unit_scale,
+    unit_scaled,
 )
 from jaxbounds._base._meshes import auto_sharded, is_sharded, on_auto_axes, outside_mesh, placed_like, without_mesh
 from jaxbounds._base._options import check_shape, checked_choice, checked_number, per_layer, traced_number, whole_number

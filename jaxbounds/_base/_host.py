@@ -99,7 +99,8 @@ def to_device(tree: Any, dtype: Any = np.float32) -> Any:
         if isinstance(leaf, jax.Array):
             return leaf
         array = np.asarray(leaf)
-        return array.astype({"f": dtype, "i": np.int32}.get(array.dtype.kind, array.dtype), copy=False)
+        # Always a copy, since on a CPU the result may share its memory, and the caller's arrays can change.
+        return array.astype({"f": dtype, "i": np.int32}.get(array.dtype.kind, array.dtype))
 
     with np.errstate(over="ignore"):
         return jax.device_put(jax.tree.map(narrow, tree))
@@ -108,7 +109,8 @@ def to_device(tree: Any, dtype: Any = np.float32) -> Any:
 def rounded_up(number: Any, dtype: Any) -> Any:
     """The least number of this type that is not below a float64."""
     with np.errstate(over="ignore"):
-        nearest = np.asarray(number).astype(dtype)
+        number = np.asarray(number, np.float64)
+        nearest = number.astype(dtype)
         return np.where(nearest < number, np.nextafter(nearest, np.inf), nearest)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxbounds._base._accuracy import ULP, device_allowance
+from jaxbounds._base._filtered_jit import usual_promotion
 from jaxbounds._base._host import any_in_jax, jit_in_jax, stop_gradient, xp
 
 Axes = int | tuple[int, ...] | None
@@ -16,8 +17,11 @@ Axes = int | tuple[int, ...] | None
 
 def as_float(x: ArrayLike) -> jax.Array:
     """`x` in float32, or in float64 if it is that already."""
+    # A Python float stays weakly typed, so that it makes no float32 array wider.
+    is_weak = type(x) is float and jnp.result_type(x) == np.float64
     # Unlike `jnp.asarray`, this compiles nothing.
-    return floating(x if isinstance(x, jax.Array) else jax.device_put(xp.asarray(x)))
+    array = x if isinstance(x, jax.Array) else jax.device_put(x if is_weak else floating(x))
+    return array if array.dtype == np.float64 else array.astype(np.float32)
 
 
 def floating(x: Any) -> Any:
@@ -59,7 +63,8 @@ def log_sum(logs: ArrayLike, axis: Axes = None, *, power: float = 1.0) -> jax.Ar
 @jit_in_jax("power")
 def log_add(*logs: ArrayLike, power: float = 1.0) -> jax.Array:
     """`log_sum` over the arguments, which broadcast against each other. With no reduction, XLA can fuse it."""
-    dtype = jnp.result_type(jnp.float32, *logs) if any_in_jax(logs) else np.float64
+    with usual_promotion():
+        dtype = jnp.result_type(jnp.float32, *logs) if any_in_jax(logs) else np.float64
     terms = xp.broadcast_arrays(*(xp.asarray(log, dtype) for log in logs))
     top = functools.reduce(xp.maximum, terms)
     if power == np.inf:
@@ -68,11 +73,14 @@ def log_add(*logs: ArrayLike, power: float = 1.0) -> jax.Array:
     return top + safe_log(functools.reduce(xp.add, [xp.exp(power * (term - top)) for term in terms])) / power
 
 
-def unit_scale(x: jax.Array, axis: Axes = None) -> jax.Array:
-    """A divisor, with the axes kept, that brings the largest |x| near 1."""
+def unit_scaled(x: jax.Array, axis: Axes = None) -> tuple[jax.Array, jax.Array]:
+    """A divisor, with the axes kept, that brings the largest |x| near 1; and the quotient."""
     top = stop_gradient(xp.max(abs(x), axis, keepdims=True))
     # XLA may divide by multiplying with the reciprocal, which must not be flushed to zero.
-    return xp.where(top == 0, 1, xp.minimum(top, 2.0**126))
+    scale = xp.where(top == 0, 1, xp.minimum(top, 2.0**126))
+    scaled = x / scale
+    # If a jitted function closes over x, XLA rewrites (x/c)² as x²/c², unless some operation stands between them.
+    return scale, xp.where(xp.isnan(scaled), np.nan, scaled) if any_in_jax([x]) else scaled
 
 
 @jit_in_jax("axis", "power")
@@ -86,8 +94,8 @@ def log_norm(x: ArrayLike, axis: Axes = None, *, power: float = 2.0) -> jax.Arra
     entries = precise(x)
     if power < 1 or power != int(power):
         return log_sum(safe_log(abs(entries)), axis, power=power)
-    scale = unit_scale(entries, axis)
-    total = xp.sum(abs(entries / scale) ** int(power), axis)
+    scale, scaled = unit_scaled(entries, axis)
+    total = xp.sum(abs(scaled) ** int(power), axis)
     return xp.log(xp.squeeze(scale, axis)) + safe_log(total) / power
 
 

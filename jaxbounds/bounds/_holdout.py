@@ -89,6 +89,8 @@ def holdout(
         risk, log_gap = errors.astype(log_delta.dtype) / n, log_binomial_gap(errors, n, log_delta)
         return bound(risk, log_gap, terms=terms, source=source, **_ABOUT)
     low, high = (0, 1) if loss_range is None else checked_range(loss_range)
+    # A loss that was clipped to the range in float32 can lie just outside it.
+    low, high = min(low, float(np.float32(low))), max(high, float(np.float32(high)))
     risk, status = sample.error if loss_range is None else sample.loss, flag(False, Status.OK)
     if loss_range is not None:
         unknown, losses = xp.isnan(risk), xp.asarray(sample.losses)

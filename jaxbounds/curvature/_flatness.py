@@ -15,7 +15,7 @@ from jaxbounds._base import (
     flag,
     log_norm,
     traced_number,
-    unit_scale,
+    unit_scaled,
     whole_number,
 )
 from jaxbounds.curvature._door import claim, estimate, make_estimate
@@ -162,7 +162,7 @@ def sharpness(
 
 
 def _direction(vector: jax.Array) -> jax.Array:
-    return unit(vector / unit_scale(vector))
+    return unit(unit_scaled(vector)[1])
 
 
 def _sharpness(objective: Objective, *, relative: bool, radius: jax.Array, steps: int, key: jax.Array) -> Estimate:

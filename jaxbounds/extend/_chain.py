@@ -236,7 +236,7 @@ class DenseChain:
         if reference is None:
             return nothing[1], np.int32(Status.OK)  # type: ignore[return-value]
         status = flag(sample._reference_fingerprint != reference.fingerprint, Status.WRONG_SAMPLE)
-        # A sample that lacks these was observed with no reference, and is flagged.
+        status |= flag(REFERENCE_HIDDEN.name not in sample._totals, Status.WRONG_SAMPLE)
         observed = sample._totals.get(REFERENCE_HIDDEN.name, nothing)[1]
         # The sample saw the activations times the fixed factor that the chain counts as part of the second matrix.
         return observed - math.log(self._before[1]), status

@@ -147,7 +147,10 @@ def _door(function: Any, name: str | None, mask_arrays: bool, *, on_host: bool) 
             return traced(net, leaves, arguments)
         weights = Weights(bind(net, leaves))
         arguments |= {name: weights._bind(arguments[name]) for name, role in roles.items() if role is _Role.REFERENCE}
-        return as_arrays(run(weights, to_host(arguments)), weights.dtype) if on_host else staged(weights, arguments)
+        if not on_host:
+            return staged(weights, arguments)
+        observed = [value.log_input_norm.dtype for value in arguments.values() if isinstance(value, Sample)]
+        return as_arrays(run(weights, to_host(arguments)), np.result_type(weights.dtype, *observed))
 
     # The function itself, not True: a wrapper made with functools.wraps copies these attributes.
     vars(call).update(__signature__=signature, accepts_weights=call, runs_on_host=on_host and call)

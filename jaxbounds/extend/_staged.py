@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import filtered_jit, filtered_shapes, split_arrays
@@ -17,6 +18,8 @@ class Staged:
 
     def __init__(self, function: Callable[[Weights, dict[str, Any]], Any]) -> None:
         def run(kernels: Kernels, arguments: Mapping[str, Any], known: Sequence[Any] = ()) -> tuple[Any, Any]:
+            # With `jit` disabled they would be NumPy's.
+            kernels, known = jax.tree.map(jnp.asarray, (kernels, known))
             weights = Weights(kernels)
             arguments = {name: Weights(v) if isinstance(v, Kernels) else v for name, v in arguments.items()}
             family = _family(weights, arguments)

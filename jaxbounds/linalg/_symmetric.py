@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbounds._base import unit_scale
+from jaxbounds._base import unit_scaled
 from jaxbounds.linalg._lanczos import Matvec, Recurrence, advance, begin, in_doubt, unit
 from jaxbounds.linalg._matrices import over_batch
 from jaxbounds.linalg._tridiagonal import Tridiagonal, largest_eigenvalue
@@ -25,7 +25,7 @@ class Extreme(NamedTuple):
 def _scaled_step(matvec: Matvec, state: Recurrence, scale: jax.Array) -> tuple[Recurrence, jax.Array, jax.Array]:
     """One step on the operator over a scale, which the first product sets, so that no square leaves the range."""
     product = matvec(state.current)
-    scale = jnp.where(scale == 0, unit_scale(product)[0], scale)
+    scale = jnp.where(scale == 0, unit_scaled(product)[0][0], scale)
     return *advance(lambda _: product / scale, state), scale
 
 

@@ -22,6 +22,11 @@ class CheckedLoss:
     function: Callable[..., jax.Array] = dataclasses.field(compare=False)
     identity: Hashable
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether it closes over a traced value, and so has no digest."""
+        return self.identity is self.function
+
     def __call__(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
         with usual_promotion():
             return self.function(outputs, targets)
@@ -38,7 +43,7 @@ def checked_loss(net: Net, loss: Callable[..., jax.Array], values: Any) -> Check
         raise ValueError(f"loss failed on {given}: {type(error).__name__}: {error}") from error
     if shape not in ((_TRIED,), (_TRIED, 1)):
         raise ValueError(f"loss must give one number for each example, but for {given} it gives shape {shape}")
-    # One that closes over a traced value has no digest, and cannot be tried here.
+    # One that closes over a traced value cannot be tried here.
     digest = None
     with contextlib.suppress(ValueError):
         digest = function_digest(checked, [outputs, targets])

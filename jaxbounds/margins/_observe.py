@@ -9,6 +9,7 @@ import numpy as np
 from jaxbounds._base import Params, as_numpy, filtered_jit, is_traced, to_device, xp
 from jaxbounds.margins._accumulators import ACCUMULATORS, OF_EVERY_SAMPLE, Accumulator
 from jaxbounds.margins._labels import Loss, Targets, checked_targets, logits_shape, warn_if_unshifted
+from jaxbounds.margins._loss import CheckedLoss
 from jaxbounds.margins._pass import Plan, pass_status, plan_for, score_rows
 from jaxbounds.margins._sample import Sample
 from jaxbounds.network import Examples, Kernels, Leaves, Net, bind, check_net, match_reference
@@ -61,7 +62,8 @@ def observe(
         raise ValueError("gains are those of the margin or the loss, so gains=True needs y")
     plan = plan_for(net, len(x), batch_size, gains=bool(gains))
     arguments = net, net._graph.layout.match(params), match_reference(net, reference), x, targets, plan
-    return (_traced_sample if is_traced(arguments) else _sample)(*arguments)
+    is_known = not is_traced(arguments) and not (isinstance(targets.loss, CheckedLoss) and targets.loss.is_traced)
+    return (_sample if is_known else _traced_sample)(*arguments)
 
 
 def checked_examples(net: Net, x: Any) -> Examples:
@@ -111,6 +113,6 @@ def sample_of(
         len(x),
         logits_shape(net)[-1],
         net._digest,
-        scores.witness.dtype,
+        np.float64 if all(a.dtype == np.float64 for a in (scores.witness, *jax.tree.leaves(x))) else np.float32,
     )
     return sample if weights.is_traced else to_device(sample, scores.witness.dtype)

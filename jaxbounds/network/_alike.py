@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import any_in_jax, filtered_jit, is_traced, to_host, xp
+from jaxbounds._base import any_in_jax, filtered_jit, is_array, is_traced, to_host, xp
 
 Item = tuple[Any, ...]
 """The arguments of one call: settings and arrays."""
@@ -58,9 +58,6 @@ _compiled = functools.lru_cache(maxsize=64)(filtered_jit)
 
 def _stacked(function: Callable[..., Any], items: Sequence[Item], largest: float) -> list[tuple[list[int], jax.Array]]:
     """The results of each group of items that are alike, along a first axis, with the items' indices."""
-
-    def is_array(part: Any) -> bool:
-        return isinstance(part, jax.Array | np.ndarray)
 
     def of_group(members: list[int]) -> jax.Array:
         first = items[members[0]]

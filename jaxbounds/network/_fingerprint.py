@@ -25,8 +25,12 @@ def _hash(array: Any) -> Any:
     rows = bits.reshape(math.prod(bits.shape[:-1]), math.prod(bits.shape[-1:]))
     odd = (scramble(np.arange(1, rows.shape[1] + 1, dtype=np.uint32)) | np.uint32(1))[None]
     pieces = [rows] if any_in_jax([rows]) else np.array_split(rows, 1 + rows.size // _ENTRIES_IN_CACHE)
-    # The high bits are folded down, or two changes of sign would cancel.
-    return _in_order(xp.concatenate([((piece ^ (piece >> 16)) * odd).sum(1, dtype=np.uint32) for piece in pieces]))
+    return _in_order(xp.concatenate([_folded(_folded(piece) * odd).sum(1, dtype=np.uint32) for piece in pieces]))
+
+
+def _folded(bits: Any) -> Any:
+    """Products and sums carry only upward, so without this two changes of sign could cancel."""
+    return bits ^ (bits >> 16)
 
 
 def _in_order(hashes: Any) -> Any:

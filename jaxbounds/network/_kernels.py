@@ -73,7 +73,7 @@ class Kernels:
     def find(self, statistic: Callable[..., Any], *options: Hashable) -> Any:
         """`statistic(self, *options)`, which is computed once. It is in NumPy's float64 unless it is traced."""
         if (statistic, options) not in self.statistics:
-            self.statistics[statistic, options] = statistic(self, *options)
+            self.statistics[statistic, options] = jax.tree.map(_read_only, statistic(self, *options))
         return self.statistics[statistic, options]
 
     def by_layer(self, function: Callable[..., Any], *options: Hashable) -> Any:
@@ -142,6 +142,11 @@ class Kernels:
             return False
         pairs = zip(self.leaves.arrays, other.leaves.arrays, strict=True)
         return jnp.stack([(a == b).all() if a.dtype == b.dtype else False for a, b in pairs]).all()
+
+
+def _read_only(array: Any) -> Any:
+    """All formulas share a statistic, and NumPy's `+=` would change it for them all."""
+    return np.broadcast_to(array, array.shape) if isinstance(array, np.ndarray) else array
 
 
 def _difference(same: Any, ours: jax.Array, theirs: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxbounds import linalg
-from jaxbounds._base import any_in_jax, finite_or_zero, safe_log, stop_gradient, unit_scale, xp
+from jaxbounds._base import any_in_jax, finite_or_zero, safe_log, stop_gradient, unit_scaled, xp
 from jaxbounds.linalg import ConvGeometry, host_conv_norm, operator_norm, operator_norm_upper
 from jaxbounds.network._operations import Shape
 
@@ -118,8 +118,8 @@ class Operator(abc.ABC):
 
 @jax.jit
 def _scaled_squares(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    scale = unit_scale(x)
-    return scale.reshape(()), jnp.square(x / scale)
+    scale, scaled = unit_scaled(x)
+    return scale.reshape(()), jnp.square(scaled)
 
 
 def _largest_by_channel(logs: jax.Array) -> jax.Array:

@@ -60,7 +60,7 @@ def spectral_margin(
     log_distances = offset.log_group_norms(1 if entrywise else 2, 1) if entrywise or unrolled else offset.log_norms_21
     if unrolled:
         copies = np.log([layer.positions if layer.kind == "conv" else 1 for layer in outline(weights.net)])
-        log_distances += copies.astype(log_distances.dtype)
+        log_distances = log_distances + copies.astype(log_distances.dtype)
     if measured:
         log_parts = sizes.typical + sizes.after + log_distances
         log_total, terms = log_sum(log_parts, power=2 / 3), {"log_read": sizes.typical}

@@ -97,7 +97,7 @@ class Engine:
 
     def identities(self, *, hashed: bool) -> dict[str, str]:
         """What each cell holds, for resuming: a user's function is known by its whole program."""
-        found = {}
+        found: dict[str, str] = {}
         for column, (weights, arguments, names) in self._trial.items():
             mark = ""
             if hashed and not column.is_ours:

@@ -144,7 +144,7 @@ def _fold(flow: Flow, adjustment: Adjustment) -> bool:
         """NaN if the whole kernel underflows: its norm would be 0, though a factor elsewhere may make up for it."""
         sizes = stop_gradient(xp.abs(kernel).reshape(-1, outputs).max(0))
         faint = xp.abs(function(sizes, stop_gradient(by))).max() < _FAINTEST * float(jnp.finfo(kernel.dtype).tiny)
-        return scaled(kernel, by * xp.where(faint & ((sizes != 0) & (by != 0)).any(), xp.nan, 1))
+        return scaled(kernel, by * xp.where(faint & ((sizes != 0) & (by != 0)).any(), xp.nan, 1).astype(by.dtype))
 
     draft.kernel = derive(name, scaled_kernel, draft.kernel.shape, draft.kernel, vector)
     draft.bias = draft.bias and derive(name, scaled, draft.bias.shape, draft.bias, vector)

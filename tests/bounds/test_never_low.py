@@ -1,5 +1,7 @@
 """Cases in which rounding or a stale sample could leave a bound too low with no flag."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxbounds as jb
+from tests.nets import each_way
 
 pytestmark = pytest.mark.never_low
 
@@ -70,3 +73,44 @@ def test_an_nnx_reference_that_moved_with_the_model_is_refused():
         jb.measures.distance(net, params, reference=view)
     distance = jb.measures.distance(net, params, reference=copy).value
     assert distance == pytest.approx(np.linalg.norm(5 * x - copy["kernel"][...]), rel=1e-5)
+
+
+@pytest.mark.parametrize("scale", [8e-20, 1.2e19])
+def test_arrays_that_a_jitted_function_closes_over_keep_their_norms(scale):
+    rng = np.random.default_rng(0)
+    x, w = (np.float32(rng.choice([-1, 1], shape)) for shape in [(50, 300), (300, 200)])
+    net = jb.trace(lambda p, x: x @ p["w"], {"w": w}, x)
+
+    @jax.jit
+    def logs():
+        sample = jb.observe(net, {"w": w}, x * np.float32(scale), None)
+        product = jb.measures.group_norm_product(net, {"w": w * np.float32(scale)}, p=2, q=2)
+        return sample.log_input_norm, sample.log_activation_norms[0], product.log_value
+
+    np.testing.assert_allclose(logs(), np.log(scale * np.sqrt([x.size, x.size, w.size])), rtol=1e-5)
+
+
+def test_a_folded_scale_is_rounded_and_allowed_for_as_float32():
+    rng = np.random.default_rng(0)
+    trees = [{"w": rng.standard_normal((5, 1), np.float32), "s": rng.standard_normal(1, np.float32)} for _ in range(50)]
+    net = jb.trace(lambda p, x: x @ p["w"] * p["s"], trees[0], np.ones((1, 5), np.float32))
+    for tree in trees:
+        assert float(jb.spectral_norms(net, tree, upper=True)[0]) >= np.linalg.norm(np.float64(tree["w"]) * tree["s"])
+
+
+@each_way
+def test_folded_scales_that_underflow_are_flagged(way):
+    params = {"w": EYE, "s": np.full(2, 1e-25, np.float32), "t": np.full(2, 1e-25, np.float32)}
+    net = jb.trace(lambda p, x: x @ p["w"] * p["s"] * p["t"], params, X)
+    assert way(jb.measures.lipschitz, net, params, upper=True).status == jb.Status.NONFINITE_WEIGHTS
+
+
+def test_two_changes_of_sign_in_a_wide_row_are_seen():
+    params = {"w": np.random.default_rng(0).standard_normal((2, 512), np.float32)}
+    net = jb.trace(lambda p, x: x @ p["w"], params, X)
+    sample = jb.observe(net, params, X[:4], Y[:4])
+    # These columns' multipliers agree in their low 17 bits.
+    for row, pair in itertools.product(range(2), [[158, 103], [392, 10]]):
+        edited = params["w"].copy()
+        edited[row, pair] *= -1
+        assert jb.rates.parameter_count(net, {"w": edited}, sample).status == jb.Status.WRONG_SAMPLE

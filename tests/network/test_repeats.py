@@ -262,5 +262,5 @@ def test_depth_adds_no_arithmetic_to_any_program():
         text = jax.jit(columns).lower(params).as_text()
         return [text.count(f"stablehlo.{name}") for name in ("reduce", "dot_general", "log", "multiply", "while")]
 
-    # Only the model's own code grows, which `observe` runs at two batch sizes to check the graph.
-    assert np.subtract(arithmetic(30), arithmetic(6)).tolist() == [0, 2 * 24, 0, 0, 0]
+    # Only the model's own code grows, which `observe` runs to check the graph.
+    assert np.subtract(arithmetic(30), arithmetic(6)).tolist() == [0, 24, 0, 0, 0]

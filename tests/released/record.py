@@ -65,8 +65,8 @@ def _of_class(name, kind):
     for member in sorted(member for member in members if not member.startswith("_")):
         method = getattr(kind, member, None)
         found[f"{name}.{member}"] = _parameters(method) if inspect.isfunction(method) else []
-    # Users never build these: `trace` and `observe` do.
-    built_by_users = kind not in (jb.Net, jb.Sample) and not issubclass(kind, Exception)
+    # Users never build these: `trace`, `observe` and `formula` do.
+    built_by_users = kind not in (jb.Net, jb.Sample, jb.extend.Weights) and not issubclass(kind, Exception)
     return {name: _parameters(kind) if built_by_users else [], **found}
 
 
@@ -85,7 +85,7 @@ def names():
         if inspect.isclass(thing):
             found |= _of_class(name, thing)
         elif not inspect.ismodule(thing):
-            found[name] = _parameters(thing) if inspect.isfunction(thing) else []
+            found[name] = _parameters(thing) if inspect.isfunction(inspect.unwrap(thing)) else []
     return found
 
 

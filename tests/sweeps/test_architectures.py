@@ -25,7 +25,7 @@ def test_a_net_for_each_run(nets, tmp_path, monkeypatch):
     assert_allclose(table["measures.lipschitz"], products, rtol=1e-4)
     assert table["rates.unit_wise"].isna().tolist() == [False, True, False]
     assert table.attrs["skipped"]["rates.unit_wise"].startswith("for 1 of the 2 nets")
-    monkeypatch.setattr("jaxbounds.sweeps._engine.Engine.rows", lambda *_: pytest.fail("a row was computed again"))
+    monkeypatch.setattr("jaxbounds.sweeps._engine.Engine.begin", lambda *_: pytest.fail("a row was computed again"))
     assert jb.evaluate(nets.get, RUNS, **OPTIONS, output=tmp_path / "t.csv").equals(table)
     assert jb.read_table(tmp_path / "t.csv").equals(table)
 

@@ -79,9 +79,9 @@ def test_all_columns_of_the_worked_example_with_each_norm_computed_once(monkeypa
     assert "bounds.spectral_margin_original" not in table
     assert re.search("skipped .*bounds.spectral_margin_original.*: needs .* bias", capsys.readouterr().err)
     # For each of two layers: the spectra of the weights, the reference, their offset, and that with its bias; and one
-    # upper bound. The inputs' Gram matrix has one too.
+    # upper bound. The inputs' Gram matrix has one in the trial on blank weights, and one in the run.
     of_numbers = [[call for call in spy.call_args_list if np.nan_to_num(call.args[0]).any()] for spy in spies]
-    assert list(map(len, of_numbers)) == [8, 3]
+    assert list(map(len, of_numbers)) == [8, 4]
 
 
 def test_ragged_chunks_and_more_checkpoints_compile_nothing_new(no_compilation):
