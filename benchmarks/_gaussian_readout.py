@@ -95,6 +95,7 @@ def fit(features, labels, size, rounds, mean=None, report=lambda line: None):
     n, given, some = len(labels), mean is not None, features[:20_000]
     mean = np.asarray(mean) if given else None
     basis = np.linalg.eigh((some.T @ some).astype(np.float64))[1][:, ::-1].astype(np.float32)
+    size = min(size, len(basis))
     examples = examples_of(features, labels, directions := basis[:, :size].copy())
     members = [np.flatnonzero(labels == label) for label in range(CLASSES)]
     leading = [examples.leading[rows] for rows in members]
@@ -143,7 +144,8 @@ def _deviations(leading, members, rest, covariance):
         block = covariance[a, :, a] + covariance[b, :, b] - covariance[a, :, b] - covariance[b, :, a]
         for own, rival in ((a, b), (b, a)):
             variances[members[own], rival] += np.einsum("nd,nd->n", leading[own] @ block, leading[own])
-    return np.sqrt(variances)
+    # The true class has no variance against itself, and with no other directions nothing else would keep it from 0.
+    return np.sqrt(np.maximum(variances, 1e-12))
 
 
 def _smooth_error(logits, labels, deviations):

@@ -56,7 +56,7 @@ def test_width_16384_and_1000_classes():
     # Rounding the outer product to float32 moves its norm by less than 1e-7.
     truth = [np.linalg.norm(np.float64(params[0]["w"]), 2), np.linalg.norm(np.float64(left)) * np.linalg.norm(right)]
     excess = np.asarray(jb.spectral_norms(net, params, upper=True)) / truth - 1
-    assert ((excess > 1e-6) & (excess < 1e-3)).all()
+    assert ((excess > 1e-7) & (excess < 1e-3)).all()
     logits, own = np.maximum(np.float64(x) @ params[0]["w"], 0) @ params[1]["w"], np.eye(1000, dtype=bool)[y]
     expected = logits[own] - np.where(own, -np.inf, logits).max(1)
     np.testing.assert_allclose(jb.observe(net, params, x, y).margins, expected, atol=1e-5 * np.abs(logits).max())

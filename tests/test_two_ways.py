@@ -162,12 +162,12 @@ def test_kernels_on_a_device_agree_and_serve_every_net(no_compilation):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_number_does_not_depend_on_how_it_was_asked_for(name):
     net, params, reference, x, y = case(name)
-    options = {"train": (x, y), "test": (x[:40], y[:40]), "reference": reference, "progress": False}
+    options = {"train": (x, y), "test": (x[:40] + 1, y[:40]), "reference": reference, "progress": False}
     row, sample = jb.evaluate(net, [params], **options).iloc[0], jb.observe(net, params, x, y, reference=reference)
     columns = [BUILTIN[key] for key in row.index if key in BUILTIN]
     assert len(columns) >= 17
     for column in columns:
-        own = jb.observe(net, params, x[:40], y[:40]) if column.name == "bounds.holdout" else sample
+        own = jb.observe(net, params, x[:40] + 1, y[:40]) if column.name == "bounds.holdout" else sample
         given = {"reference": reference} if "reference" in column.named else {}
         direct = column.function(net, params, *[own] * bool(column.sample_argument), **given)
         alone = jb.evaluate(net, [params], columns=column.name, **options)[column.name][0]

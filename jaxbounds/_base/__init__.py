@@ -12,6 +12,7 @@ from jaxbounds._base._filtered_jit import (
     split_arrays,
     usual_promotion,
 )
+from jaxbounds._base._given import as_array, as_targets, would_wrap
 from jaxbounds._base._host import (
     any_in_jax,
     as_numpy,
@@ -53,12 +54,10 @@ from jaxbounds._base._progress import progress_bar
 from jaxbounds._base._results import Bound, Claim, Estimate, Measure, Result
 from jaxbounds._base._status import Status, describe, flag, raise_if_flagged
 from jaxbounds._base._trees import (
-    SHARED_VARIABLES,
     Params,
     align_paths,
     is_weight,
     named_leaves,
     path_name,
     replace_leaves,
-    shares_variables,
 )

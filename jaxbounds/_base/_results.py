@@ -115,6 +115,8 @@ class Bound(_OfNet):
     margin: jax.Array
     vacuous: jax.Array
     fingerprint: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    # Hashes of some of the inputs that the weights were trained on, by which they are known if they are passed again.
+    _trained_on: jax.Array | None = dataclasses.field(default=None, kw_only=True)
     _masked = ("value", "log_value", "empirical_risk", "log_gap")
 
     def _flagged(self, status: ArrayLike) -> Self:

@@ -22,6 +22,7 @@ class Status(enum.IntFlag):
     UNDEFINED = 64
     MISREAD = 128
     NOT_CONVERGED = 256
+    SEEN_REFERENCE = 512
 
 
 _MEANINGS = {
@@ -30,8 +31,8 @@ _MEANINGS = {
     ),
     Status.NONFINITE_OUTPUTS: "the inputs, the logits or the losses hold NaN or infinity",
     Status.BAD_LABEL: (
-        "a label is not one of the network's classes, or no position of any sequence counts (in a sequence, mark "
-        "padding with -100; for regression, give the targets as floats)"
+        "a label is not one of the network's classes, no position of any sequence counts, the labels repeat the "
+        "inputs, or padding has a label (in a sequence, shift the labels and give padding the label -100)"
     ),
     Status.NO_POSITIVE_MARGIN: "no example has a positive margin, so there is no default margin; pass margin=",
     Status.WRONG_SAMPLE: (
@@ -43,6 +44,12 @@ _MEANINGS = {
     ),
     Status.UNDEFINED: "the computation gave NaN",
     Status.NOT_CONVERGED: "a search did not converge within its steps, or its target lies outside the range searched",
+    Status.SEEN_REFERENCE: (
+        "the reference equals the weights, and they predict the labels better than any constant does, so the reference "
+        "seems to have been trained on this data. Pass the weights from before training; an NNX state is a view, so "
+        "copy it first with jax.tree.map(jnp.copy, state). If these weights never saw this data, as pretrained ones "
+        "may not have, say so with trust_reference=True"
+    ),
     Status.MISREAD: (
         "the traced net and the model disagree on this data, so no number can be trusted: the model depends on its "
         "batch, overflows in its own precision or is swamped by rounding, or jaxbounds has misread it"

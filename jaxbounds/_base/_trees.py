@@ -1,6 +1,5 @@
 """Parameter trees by path, so that neither key order nor container type matters."""
 
-import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -45,32 +44,6 @@ def named_leaves(tree: Params) -> dict[str, Any]:
 def replace_leaves(tree: Params, leaves: Mapping[str, Any]) -> Params:
     """The tree with the leaves at these paths replaced."""
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(path_name(path), leaf), tree)
-
-
-SHARED_VARIABLES = (
-    "the reference and params hold the same NNX variables, so training has moved both. "
-    "Copy the reference before training: jax.tree.map(jnp.copy, nnx.state(model))."
-)
-
-
-def shares_variables(first: Params, second: Params, module: Any) -> bool:
-    """Whether two NNX states are views of one module, which changes them both in place.
-
-    One state does not show whether it is a view or a copy, so it is compared with the traced `module`, if any.
-    """
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is None:
-        return False
-
-    def variables(tree: Params) -> set[int]:
-        leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, nnx.Param))
-        return {id(leaf) for leaf in leaves if isinstance(leaf, nnx.Param)}
-
-    ours = variables(first)
-    if ours and first is second:
-        # A copy of the initial weights may be its own reference.
-        return module is not None and ours <= variables(nnx.state(module))
-    return bool(ours) and ours == variables(second)
 
 
 def align_paths(given: Collection[str], expected: Collection[str]) -> dict[str, str]:

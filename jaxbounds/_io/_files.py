@@ -27,6 +27,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except Exception as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        if isinstance(error, UnicodeDecodeError):
+            cause = "it is not text in UTF-8. If it is a table, save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')"
         # TensorStore appends its whole configuration.
         cause = cause.partition(" [source locations")[0].partition(" [tensorstore_spec")[0].strip()[:500]
         raise ValueError(f"cannot read {path}: {cause or type(error).__name__}") from error
@@ -68,3 +70,23 @@ def on_disk(path: Path, max_bytes: int) -> Iterator[Path]:
 def _files(path: Any) -> list[Any]:
     # A bucket may list a folder as its own child.
     return [file for child in path.iterdir() if child != path for file in _files(child)] if path.is_dir() else [path]
+
+
+def replace_whole(path: Path, content: bytes) -> None:
+    """In one step, so that a reader, a crash or a full disk never leaves half a file. A link is followed."""
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def require_ours(path: Path, mark: str) -> None:
+    """Refuses to replace a file unless it is empty, or holds the mark that we write into such files."""
+    if path.exists() and path.stat().st_size and mark.encode() not in path.read_bytes():
+        raise ValueError(f"{path} exists, and jaxbounds did not write it. It is left as it is; choose another output.")

@@ -6,7 +6,7 @@ import struct
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +25,16 @@ UNTYPED_BYTE = np.dtype("V1")
 def array_names(path: Path) -> list[str]:
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         return list(_members(archive))
+
+
+def array_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """Those of the arrays of numbers, from their headers."""
+    with zipfile.ZipFile(path) as archive:
+        headers = {}
+        for name, info in _members(archive).items():
+            with archive.open(info) as member:
+                headers[name] = _header(member)
+    return {name: shape for name, (shape, _, dtype, *_) in headers.items() if dtype.kind not in "OSU"}
 
 
 def read_npz(
@@ -63,15 +73,21 @@ def _check_sizes(members: Collection[zipfile.ZipInfo], file_size: int, max_bytes
         )
 
 
+def _header(member: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any], int, bytes]:
+    """The shape, whether the order is Fortran's, the type, where the numbers start, and the header's own bytes."""
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    # NumPy saves float8_e5m2 under a code that it cannot read back.
+    head = member.read(_MAX_HEADER_BYTES)
+    header = io.BytesIO(head.replace(b"{'descr': '<f1'", b"{'descr': '|V1'", 1))
+    return *read_header(header), npy.MAGIC_LEN + header.tell(), head
+
+
 def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, path: Path, mapped: bool) -> np.ndarray:
     name, npy = info.filename.removesuffix(".npy"), np.lib.format
     with archive.open(info) as member:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-        # NumPy saves float8_e5m2 under a code that it cannot read back.
-        head = member.read(_MAX_HEADER_BYTES)
-        header = io.BytesIO(head.replace(b"{'descr': '<f1'", b"{'descr': '|V1'", 1))
-        shape, fortran_order, dtype = read_header(header)
-        start, size = npy.MAGIC_LEN + header.tell(), math.prod(shape) * dtype.itemsize
+        shape, fortran_order, dtype, start, head = _header(member)
+        size = math.prod(shape) * dtype.itemsize
         order: Literal["C", "F"] = "F" if fortran_order else "C"
         if dtype.hasobject:
             raise ValueError(

@@ -6,6 +6,8 @@ weights, and `disagreement` carries a certificate over to another network.
 
 `sample` and `margin` are as for the `rates`. `delta` is the probability, over the draw of the sample, with which the
 bound may fail. `reference` is None for zero, "identity", or a parameter tree that was fixed before the data was seen.
+One that equals weights which clearly beat every constant prediction is refused, unless `trust_reference=True` vouches
+that they never saw this data.
 """
 
 from jaxbounds.bounds._bartlett import spectral_margin, spectral_margin_original

@@ -17,6 +17,7 @@ from jaxbounds.extend import (
     checked_range,
     count_errors,
     require_no_hidden_weights,
+    require_unseen,
     whole_number,
 )
 
@@ -43,6 +44,7 @@ def compression(
     reference: Any = None,
     candidates: int = 1,
     trust_constants: bool = False,
+    trust_reference: bool = False,
     batch_size: int | None = None,
     loss: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
     loss_range: tuple[float, float] | None = None,
@@ -67,6 +69,8 @@ def compression(
         The default says that there was no choice. With no reference, seeds and training options cost nothing.
       trust_constants: Vouches that the frozen layers and the arrays that the model closes over do not depend on the
         data. Without it, a net that has any is refused.
+      trust_reference: Vouches that a reference which equals the decoded weights never saw this data, as pretrained
+        weights may not have. Without it, such a reference is refused if it clearly beats every constant prediction.
       batch_size: As for `observe`.
       loss: For regression, as for `observe`. The bound is then on its mean. For regression and for sequences, whose
         losses are not just 0 or 1, `kl_upper` takes the place of `binomial_upper`.
@@ -95,9 +99,11 @@ def compression(
     risk, limit = (low + (high - low) * share for share in shares)
     counts = {"bits": code_bits + choice_bits, "code_bits": code_bits, "choice_bits": choice_bits, "errors": errors}
     of_loss = {} if loss_range is None else {"highest_loss": high}
-    return host_bound(
-        net, [decoded], _CLAIM, risk, limit, status, {"delta": float(delta), **counts, "examples": n, **of_loss}, high
-    )
+    terms = {"delta": float(delta), **counts, "examples": n, **of_loss}
+    bound = host_bound(net, [decoded], _CLAIM, risk, limit, status, terms, high, trained_on=x)
+    if not trust_reference:
+        require_unseen(net, decoded, reference, bound, x, y, loss=loss, loss_range=loss_range)
+    return bound
 
 
 def checked_choices(net: Net, delta: float, candidates: int, trust_constants: bool) -> int:

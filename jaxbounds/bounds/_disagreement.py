@@ -11,6 +11,7 @@ from jaxbounds.bounds._binomial import binomial_upper, mean_upper
 from jaxbounds.bounds._on_the_host import fingerprint_of, host_bound
 from jaxbounds.bounds._pac_bayes import fresh_key, posterior_arrays
 from jaxbounds.extend import Bound, Claim, Net, checked_number, noisy_predictions, predictions, whole_number
+from jaxbounds.margins import checked_examples, marks_of, shared_examples, unmasked, warn_of_copies
 
 _ASSUMPTIONS = (
     "the certificate's own assumptions hold, and it pays for any choice among surrogates",
@@ -44,14 +45,15 @@ def disagreement(
       surrogate: The parameters that the certificate is about, such as `compress(...).params`; or for
         `bounds.pac_bayes` the posterior, from which each input then gets weights of its own.
       certificate: A `Bound` on the surrogate's test error.
-      x: Inputs from the test distribution that played no part in training or choosing either net.
+      x: Inputs from the test distribution that played no part in training or choosing either net. The
+        surrogate's training inputs are refused.
       delta: The probability with which the whole bound may fail. It must exceed the certificate's, and δ′ is the
         rest. So make the certificate with, say, `delta=0.025`.
       surrogate_net: The surrogate's net, if that is different.
       candidates: Among how many pairs of networks, or keys, you will choose by these inputs. A choice among
         surrogates must be paid for in their certificates too.
       mask: For sequences, true at exactly the positions whose label would not be −100. Without it a sequence differs
-        if any position does, and each must have a position that counts.
+        if any position does, and each must have a position that counts. Positions that the model masks never count.
       key: Gives other draws from a posterior.
 
     Returns:
@@ -80,11 +82,19 @@ def disagreement(
         )
     if ours.shape != theirs.shape:
         raise ValueError(f"the nets predict arrays of shapes {ours.shape} and {theirs.shape}, which do not compare")
+    marks = marks_of(checked_examples(other_net, x))
+    if certificate._trained_on is not None and shared_examples(certificate._trained_on, marks):
+        raise ValueError(
+            "x holds inputs on which the surrogate was certified, where two nets agree more often than on new ones. "
+            "Pass inputs that neither net was trained on; they need no labels."
+        )
+    warn_of_copies(marks)
     if is_posterior:
         means, scales = posterior_arrays(other_net, surrogate)
         key, rows = fresh_key([*scales, *means], key), np.arange(len(ours))[:, None]
         theirs = noisy_predictions(other_net, surrogate["mean"], surrogate["scale"], x, rows, key)[:, 0]  # type: ignore[assignment]
-    share, limit, m = _differences((np.asarray(ours) != np.asarray(theirs)) | (np.asarray(ours) < 0), mask, log_delta)
+    differs = (np.asarray(ours) != np.asarray(theirs)) | (np.asarray(ours) < 0)
+    share, limit, m = _differences(differs, mask, unmasked(other_net, x), log_delta)
     claim = Claim("bounds.disagreement", "after Bazinet et al. 2026", "derived", _ASSUMPTIONS)
     terms = {"delta": float(delta), "certificate": float(certificate.value), "differences": share, "inputs": m}
     risk, total = float(certificate.empirical_risk) + share, math.nextafter(float(certificate.value) + limit, math.inf)
@@ -102,14 +112,20 @@ def _certified_delta(certificate: Any) -> float:
     return float(certificate.terms["delta"]) * (1 + 1e-7)
 
 
-def _differences(differs: np.ndarray, mask: Any, log_delta: float) -> tuple[float, float, int]:
+def _differences(differs: np.ndarray, mask: Any, shown: Any, log_delta: float) -> tuple[float, float, int]:
     """Their mean share, its upper limit, and the number of independent draws."""
+    shown = np.ones_like(differs) if shown is None else shown.reshape(differs.shape)
     if mask is None:
-        count = int(differs.reshape(len(differs), -1).any(1).sum())
-        return count / len(differs), binomial_upper(count, len(differs), log_delta=log_delta), len(differs)
-    if np.shape(mask) != differs.shape or differs.ndim < 2 or not np.isin(mask, (0, 1)).all() or not np.any(mask):
+        count, m = (int(flags.reshape(len(flags), -1).any(1).sum()) for flags in (differs & shown, shown))
+        return count / max(m, 1), binomial_upper(count, m, log_delta=log_delta) if m else 1.0, m
+    if (
+        np.shape(mask) != differs.shape
+        or differs.ndim < 2
+        or not np.isin(mask, (0, 1)).all()
+        or not np.any(mask * shown)
+    ):
         raise ValueError(f"mask is for sequences: booleans of shape {differs.shape}, of which some are true")
-    counted = np.asarray(mask, bool).reshape(len(differs), -1)
+    counted = (np.asarray(mask, bool) & shown).reshape(len(differs), -1)
     shares = (differs.reshape(counted.shape) & counted).sum(1)[counted.any(1)] / counted.sum(1)[counted.any(1)]
     share = float(shares.mean())
     return share, mean_upper(share, -log_delta / len(shares)), len(shares)

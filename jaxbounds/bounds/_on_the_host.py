@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxbounds.extend import Bound, Claim, Net, as_arrays, bound, safe_log
+from jaxbounds.margins import checked_examples, marks_of, some_marks, warn_of_copies
 from jaxbounds.network import bind
 
 
@@ -26,6 +27,8 @@ def host_bound(
     status: int,
     terms: Mapping[str, float],
     highest: float = 1,
+    *,
+    trained_on: Any = None,
 ) -> Bound:
     """A bound on the net with these `trees`. `limit` is rounded up to float32. With a status, the numbers are NaN."""
     with np.errstate(all="ignore"):
@@ -35,5 +38,8 @@ def host_bound(
         "log_value": safe_log(max(limit, 0)),
         "fingerprint": fingerprint_of(net, trees),
     }
-    found = dataclasses.replace(found, claim=claim, layer_names=net.layer_names, **exact)
+    marks = None if trained_on is None else marks_of(checked_examples(net, trained_on))
+    if marks is not None and limit < highest:
+        warn_of_copies(marks)
+    found = dataclasses.replace(found, claim=claim, layer_names=net.layer_names, _trained_on=some_marks(marks), **exact)
     return as_arrays(found._flagged(status), np.float32)

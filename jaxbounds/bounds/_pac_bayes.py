@@ -15,19 +15,17 @@ from jaxbounds.bounds._on_the_host import host_bound
 from jaxbounds.extend import (
     Bound,
     Claim,
-    Delta,
     Net,
-    Reference,
     Status,
     Weights,
     checked_number,
     class_labels,
     count_errors,
     formula,
-    host_formula,
-    noisy_predictions,
+    require_unseen,
     whole_number,
 )
+from jaxbounds.margins import IGNORED, over_draws
 
 _CLAIM = Claim(
     "bounds.pac_bayes",
@@ -43,7 +41,7 @@ _CLAIM = Claim(
 )
 # The prior's scales are powers of this.
 _LOG_STEP = math.log(2) / 4
-_IGNORED, _SMALLEST_SCALE = -100, 1e-30
+_SMALLEST_SCALE = 1e-30
 
 
 def pac_bayes(
@@ -61,6 +59,7 @@ def pac_bayes(
     examples_per_draw: int = 16,
     key: jax.Array | None = None,
     trust_constants: bool = False,
+    trust_reference: bool = False,
 ) -> Bound:
     """Bounds the test error of a stochastic network, which draws its weights from a Gaussian for each prediction.
 
@@ -84,6 +83,7 @@ def pac_bayes(
       examples_per_draw: On how many random examples each draw is tried.
       key: Gives other draws. They follow from it and a hash of the posterior, so that a check repeats them.
       trust_constants: As for `bounds.compression`.
+      trust_reference: Likewise, for a reference that equals the posterior's mean.
 
     Returns:
       A `Bound` whose terms hold `kl` and `choices`, in nats, and `training_error_limit`, which is q.
@@ -99,10 +99,9 @@ def pac_bayes(
         raise ValueError(f"for pac_bayes, reference must be None or a parameter tree, not {reference!r}")
     means, scales = posterior_arrays(net, posterior)
     trees = posterior["mean"], posterior["scale"]
-    _require_own_variables(net, trees[0], reference=reference, delta=delta)
     centres = [0 * mean for mean in means] if reference is None else _arrays(net, reference)
     labels = class_labels(net, x, y)
-    counted = np.flatnonzero((labels != _IGNORED).reshape(len(labels), -1).any(1))
+    counted = np.flatnonzero((labels != IGNORED).reshape(len(labels), -1).any(1))
     n, status = len(counted), count_errors(net, posterior["mean"], x, y).status
     status |= 0 if all(np.isfinite(a).all() for a in (*means, *scales, *centres)) else Status.NONFINITE_WEIGHTS
     if status:
@@ -114,23 +113,24 @@ def pac_bayes(
 
     for_rows, for_weights = jax.random.split(fresh_key([*means, *scales], key))
     rows = counted[np.random.default_rng(np.asarray(jax.random.bits(for_rows, (4,)))).integers(n, size=size)]
-    found = noisy_predictions(net, posterior["mean"], posterior["scale"], x, rows, for_weights).reshape(rows.size, -1)
-    wanted = labels[rows].reshape(found.shape)
-    risk = float(np.mean(((found != wanted) & (wanted != _IGNORED)).sum(1) / (wanted != _IGNORED).sum(1)))
+
+    def errors(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        found, wanted = (each.reshape(*rows.shape, -1) for each in (found, labels[rows]))
+        return (((found != wanted) & (wanted != IGNORED)).sum(2) / (wanted != IGNORED).sum(2)).mean(1)
+
+    risk = float(over_draws(net, posterior["mean"], posterior["scale"], x, rows, for_weights, errors).mean())
     training = mean_upper(risk, math.log(2 * attempts / delta) / draws)
     limit = mean_upper(training, (kl + choices + math.log(4 * math.sqrt(n) / delta)) / n)
     terms = {"delta": float(delta), "kl": kl, "choices": choices, "training_error_limit": training}
-    return host_bound(net, trees, _CLAIM, risk, limit, 0, terms | {"draws": draws, "examples": n})
+    bound = host_bound(net, trees, _CLAIM, risk, limit, 0, terms | {"draws": draws, "examples": n}, trained_on=x)
+    if not trust_reference:
+        require_unseen(net, posterior["mean"], reference, bound, x, y)
+    return bound
 
 
 @formula(mask_arrays=False)
 def _read(weights: Weights) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(weights.params) if isinstance(leaf, jax.Array)]
-
-
-@host_formula()
-def _require_own_variables(weights: Weights, *, reference: Reference, delta: Delta) -> None:
-    """With these two arguments, `formula` refuses a reference that is a view of the trained NNX module."""
 
 
 def _arrays(net: Net, tree: Any) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Which files and folders are checkpoints, and of which run and step."""
 
+import collections
 import contextlib
 import glob
 import os
@@ -21,8 +22,8 @@ _TEMPORARY = re.compile(r"^\.|~$|orbax-checkpoint-tmp|[._-]tmp$|\.(tmp|temp|part
 def find(folder_or_pattern: str | os.PathLike[str]) -> list[Path]:
     """Lists checkpoints: runs in natural order, and each run's steps by number.
 
-    Unfinished saves, hidden files, logs, tables and data sets are passed over. A damaged checkpoint is listed.
-    One that is saved in shards is listed once, as its index.
+    Unfinished saves, steps that Orbax has deleted, hidden files, logs, tables and data sets are passed over.
+    A damaged checkpoint is listed. One that is saved in shards is listed once, as its index.
 
     Args:
       folder_or_pattern: A checkpoint, a folder to search at any depth, or a pattern such as "runs/*/". It may be
@@ -79,11 +80,26 @@ def _finished(paths: Collection[Path]) -> list[Path]:
             run, step = run_and_step(path)
             if has_commit_file(path):
                 committing.add(run)
-            # Once a run has written a commit file, each of its later steps gets one.
-            elif is_unfinished(path) or (step is not None and run in committing):
+            elif is_unfinished(path, after_commit_files=step is not None and run in committing):
                 continue
         found.append(path)
-    return found
+    return _without_deleted(found)
+
+
+def _without_deleted(paths: Sequence[Path]) -> list[Path]:
+    """A manager with a `todelete_subdir` moves the steps that it drops into a folder beside those that it keeps."""
+    steps: dict[Path, set[tuple[str, int]]] = collections.defaultdict(set)
+    for path in paths:
+        if (numbered := re.fullmatch(r"(\D*)(\d+)", path.name)) and path.is_dir():
+            steps[path.parent].add((numbered[1], int(numbered[2])))
+
+    def is_dropped(folder: Path) -> bool:
+        own, kept = steps.get(folder), steps.get(folder.parent)
+        if not own or not kept or not own.isdisjoint(kept):
+            return False
+        return all(prefix == max(kept)[0] and step < max(kept)[1] for prefix, step in own)
+
+    return [path for path in paths if not is_dropped(path.parent)]
 
 
 def _why_none(given: Path) -> str:

@@ -42,18 +42,24 @@ def has_commit_file(folder: Path) -> bool:
     return (folder / "commit_success.txt").exists()
 
 
-def is_unfinished(folder: Path) -> bool:
+def _commit_time(folder: Path) -> int | None:
+    """None if it is yet to come, and 0 if the checkpoint does not say."""
+    try:
+        return json.loads((folder / "_CHECKPOINT_METADATA").read_bytes())["commit_timestamp_nsecs"]
+    except (OSError, ValueError, TypeError, LookupError):
+        return 0
+
+
+def is_unfinished(folder: Path, *, after_commit_files: bool) -> bool:
     """Whether a save that was made in place, as in a bucket, is yet to be committed.
 
     On a disk, earlier releases renamed the folder and wrote no commit file, so its absence alone says nothing.
+    After steps that have one, such a release is known by the time of the commit, which it records.
     """
     if has_commit_file(folder):
         return False
-    try:
-        if json.loads((folder / "_CHECKPOINT_METADATA").read_bytes())["commit_timestamp_nsecs"] is None:
-            return True
-    except (OSError, ValueError, TypeError, LookupError):
-        pass
+    if _commit_time(folder) is None or (after_commit_files and not (isinstance(folder, Path) and _commit_time(folder))):
+        return True
     # Items are committed before their step.
     return not is_tree(folder) and any(has_commit_file(item) for item in folder.iterdir() if item.is_dir())
 

@@ -3,6 +3,7 @@
 Its bounds are vacuous, so the demo ends with one that is not.
 """
 
+import io
 import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
@@ -20,9 +20,11 @@ from rich.table import Table
 
 import jaxbounds as jb
 from jaxbounds import compression, datasets, models, plot, training
+from jaxbounds._io import replace_whole, require_ours
 
 _KINDS = ("true", "random")
 _DELTA = 0.05
+_TITLE = "jaxbounds demo"
 # Each checkpoint has had about three times the training of the one before.
 _CHECKPOINT_DIVISORS = (30, 10, 3, 1)
 _CERTIFICATE_STEPS, _GRID_STEP = 400, 2.0
@@ -59,7 +61,8 @@ def run_demo(output: Path, *, steps: int, width: int, seed: int) -> None:
 
     console.print(_table(results, checkpoint_steps))
     console.print(_summary(results))
-    _figure(results).savefig(output, dpi=150)
+    _figure(results).savefig(picture := io.BytesIO(), format=output.suffix[1:], dpi=150, metadata={"Title": _TITLE})
+    replace_whole(output, picture.getvalue())
     console.print(f"\nSaved the plot of margins to {output}", soft_wrap=True)
     console.print(certificate.result())
 
@@ -68,8 +71,9 @@ def _check_output(output: Path) -> None:
     """Find a mistake in the path before the training, not after it."""
     if not output.parent.is_dir():
         raise ValueError(f"The folder {output.parent} does not exist. Create it, or choose another --output.")
-    if output.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+    if output.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"{output.name} does not name an image format. End --output with .png, .pdf or .svg.")
+    require_ours(output, _TITLE)
 
 
 def _begin(progress: Progress, description: str, total: int | None) -> TaskID:

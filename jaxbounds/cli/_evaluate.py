@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import jax
 import numpy as np
-import platformdirs
 import typer
 
 from jaxbounds import __version__, sweeps
 from jaxbounds._base import Params, listed
 from jaxbounds.checkpoints import find, find_all, run_and_step
+from jaxbounds.cli._cache import keep_compiled_programs
 from jaxbounds.cli._code import load_function
 from jaxbounds.cli._data import Samples, Subtree, load_loss, read_samples
 from jaxbounds.cli._model import accepted_options, load_model, named_object, trace_model
@@ -59,14 +58,6 @@ def _traced(trace: Callable[[Any], tuple[Net, Params]], samples: Samples) -> tup
     return net, like, samples.by_position()
 
 
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("jaxbounds") / "compiled"))
-        jax.config.update("jax_compilation_cache_max_size", 2**30)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
 def evaluate(
     context: typer.Context,
     model: Annotated[
@@ -91,11 +82,14 @@ def evaluate(
     test: Annotated[Path | None, typer.Option(help="An npz file of test data, if DATA has none.")] = None,
     reference: Annotated[
         str | None,
-        typer.Option(
-            help="Measure distances from 'initial' (each run's step 0), 'identity' or a checkpoint. "
-            "Bounds hold only if it was saved before the first update."
-        ),
+        typer.Option(help="Measure distances from 'initial' (each run's step 0), 'identity' or a checkpoint."),
     ] = None,
+    trust_reference: Annotated[
+        bool, typer.Option("--trust-reference", help="The reference never saw DATA, though it predicts its labels.")
+    ] = False,
+    trust_labels: Annotated[
+        bool, typer.Option("--trust-labels", help="The labels are meant to equal the tokens, or to lie under the mask.")
+    ] = False,
     subtree: Subtree = None,
     columns: Annotated[
         list[str] | None,
@@ -113,6 +107,7 @@ def evaluate(
     loss: Annotated[
         str | None, typer.Option(help="For regression: mse, mae, or file.py:function of (outputs, targets).")
     ] = None,
+    classes: Annotated[bool, typer.Option("--classes", help="With --loss: the targets are class labels.")] = False,
     per_run: Annotated[
         bool, typer.Option("--per-run", help="Build and trace a model for each run, with the hyperparameters it takes.")
     ] = False,
@@ -137,7 +132,7 @@ def evaluate(
     Exits with 0 when the table is written, 1 for unusable input, 2 for wrong usage.
     """
     if context.obj["owns_process"]:
-        _keep_compiled_programs()
+        keep_compiled_programs()
     # Find a mistake in a path before the work, not after it.
     table_path(output)
     if report is not None:
@@ -148,6 +143,7 @@ def evaluate(
     choose_columns((), chosen)
     settings: dict[str, Any] = {"reference": reference, "subtree": subtree, "margin": margin, "delta": delta}
     settings |= {"batch_size": batch_size, "loss": load_loss(loss), "hyperparameters": hyperparameters}
+    settings |= {"classes": classes, "trust_reference": trust_reference}
     paths = find_all(checkpoints)
     samples = read_samples(data, test, _names(inputs), divide_by, int(max_gib * 2**30))
     errors = plain_console(stderr=True)
@@ -159,12 +155,14 @@ def evaluate(
     runs: dict[str, list[Path]] = {}
     for path in paths:
         runs.setdefault(run_and_step(path)[0] if per_run else "", []).append(path)
-    by_run = settings_by_run(runs, hyperparameters) if per_run and hyperparameters else {}
+    by_run = settings_by_run(runs, hyperparameters, with_remarks=True) if per_run and hyperparameters else {}
     named, nets, models = named_object(model), dict[str, Any](), dict[str, Any]()
     for run, own in runs.items():
         options = building | accepted_options(named, by_run.get(run, {}))
         built = models[repr(options)] = models.get(repr(options)) or load_model(model, options, named)
-        trace = functools.partial(trace_model, built, own, call_kwargs=calling, subtree=subtree)
+        trace = functools.partial(
+            trace_model, built, own, call_kwargs=calling, subtree=subtree, trust_labels=trust_labels
+        )
         net, like, samples = _traced(trace, samples)
         nets |= dict.fromkeys(map(str, own), (net, like))
     if disagreement:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -69,8 +70,32 @@ def accepted_options(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's hyperparameters that the model's class or factory names."""
     parameters = {} if _is_built(model) else _building_parameters(model)
     required = {name for name, p in parameters.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD}
-    builds = _is_factory(model) or required <= {*settings, "rngs"}
-    return {name: value for name, value in settings.items() if builds and name in parameters and name != "name"}
+    by_spelling = {_plain(name): name for name in parameters if name != "name"}
+    headings = [(key if key in by_spelling.values() else by_spelling.get(_plain(key)), key) for key in settings]
+    given = {name: key for name, key in headings if name is not None}
+    if twice := [key for name, key in headings if name is not None and given[name] != key]:
+        raise ValueError(f"the hyperparameters have {listed(twice)} twice, in different spellings; keep one")
+    if not (_is_factory(model) or required <= {*given, "rngs"}):
+        return {}
+    return {name: _as_argument(parameters[name], settings[key]) for name, key in given.items()}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _as_argument(parameter: inspect.Parameter, value: Any) -> Any:
+    """Any text is true to Python, so a word that stands for false or for None would build another model."""
+    default = parameter.default
+    is_flag, is_text = (
+        isinstance(default, kind) or parameter.annotation in (kind, kind.__name__) for kind in (bool, str)
+    )
+    if (is_flag and value not in (True, False)) or (is_text and isinstance(value, bool)):
+        raise ValueError(
+            f"the model's argument '{parameter.name}' is {'true or false' if is_flag else 'text'}, but a run's "
+            f"hyperparameters give it {'nothing' if value is None else repr(value)}"
+        )
+    return None if default is None and str(value).lower() in ("none", "null") else value
 
 
 def load_model(name: str, model_kwargs: Mapping[str, Any], model: Any = None) -> Any:
@@ -114,9 +139,14 @@ def _function_trees(leaves: Mapping[str, np.ndarray]) -> list[Params]:
 
 
 def trace_model(
-    model: Any, paths: Sequence[Path], x: Any, call_kwargs: Mapping[str, Any], subtree: str | None = None
+    model: Any,
+    paths: Sequence[Path],
+    x: Any,
+    call_kwargs: Mapping[str, Any],
+    subtree: str | None = None,
+    **options: Any,
 ) -> tuple[Net, Params]:
-    """The net, and the tree of the first checkpoint that fits the model."""
+    """The net, and the tree of the first checkpoint that fits the model. The `options` are those of `trace`."""
     adapter = adapt(model, call_kwargs).in_mode(training=False)
     advice = "\nDoes the data fit the model? Give any arguments that it needs as --call-kwargs."
     with users_code(f"running the model on inputs of shape {jax.tree.map(np.shape, x)}", advice):
@@ -134,7 +164,7 @@ def trace_model(
         for tree in () if structure in tried else module_trees or _function_trees(leaves):
             try:
                 params = shaped_like(leaves, tree)
-                return trace(adapter.model, params, x, call_kwargs=adapter.options), params
+                return trace(adapter.model, params, x, call_kwargs=adapter.options, **options), params
             except ValueError as error:
                 unfit.append(f"{path}: {error}")
         tried.add(structure)

@@ -32,7 +32,10 @@ def last_checkpoints(
     last = table[table["status"] == "ok"].drop_duplicates("run", keep="last")
     if last.empty or last["train_error"].isna().all():
         return
-    data, margins = read_data(traced(last["checkpoint"].iloc[0])[0], train, "train", settings["loss"]), {}
+    data, margins = (
+        read_data(traced(last["checkpoint"].iloc[0])[0], train, "train", settings["loss"], settings["classes"]),
+        {},
+    )
     for row in last.head(_MAX_RUNS).itertuples():
         net, like = traced(row.checkpoint)
         params = checkpoints.load(row.checkpoint, like=like, subtree=settings["subtree"])
@@ -49,8 +52,10 @@ def last_checkpoints(
 
     bound = None
     with contextlib.suppress(jb.UnsupportedError):
-        options = {"margin": settings["margin"], "delta": settings["delta"], "reference": reference}
-        bound = jb.bounds.spectral_margin(net, params, sample, **options)
+        options = {name: settings[name] for name in ("margin", "delta", "trust_reference")} | {"reference": reference}
+        # The table has checked the reference, and is empty where it is not to be trusted.
+        if "bounds.spectral_margin" not in table.attrs["skipped"]:
+            bound = jb.bounds.spectral_margin(net, params, sample, **options)
     figure = figure_of(4.5)
     axes = figure.subplots(1, 1 if bound is None else 2, squeeze=False)[0]
     plot.singular_value_decay(dict(zip(net.layer_names, jb.singular_values(net, params), strict=True)), ax=axes[0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbounds._base import SHARED_VARIABLES, Params, shares_variables, whole_number
+from jaxbounds._base import Params, whole_number
 from jaxbounds._codec import (
     LARGEST,
     Quantized,
@@ -127,6 +127,4 @@ class Target:
 
 
 def targets(net: Net, params: Params, reference: Params | None) -> list[Target]:
-    if shares_variables(reference, params, net._graph.layout.module()):
-        raise ValueError(SHARED_VARIABLES)
     return list(map(Target, coded_paths(net), host_arrays(net, params, "params"), reference_arrays(net, reference)))

@@ -21,7 +21,8 @@ from jaxbounds._codec import (
 from jaxbounds.bounds import checked_choices, compression, occam_limit
 from jaxbounds.compression._encode import Target, targets
 from jaxbounds.compression._race import Race
-from jaxbounds.margins import Loss, checked_examples, checked_loss_range, checked_targets
+from jaxbounds.extend import require_unseen
+from jaxbounds.margins import Loss, checked_data, checked_loss_range
 from jaxbounds.network import Net
 
 _FINE = -16
@@ -57,6 +58,7 @@ def compress(
     reference: Params | None = None,
     candidates: int = 1,
     trust_constants: bool = False,
+    trust_reference: bool = False,
     trials: int = 200,
     batch_size: int | None = None,
     progress: bool = True,
@@ -76,6 +78,7 @@ def compress(
       reference: Likewise. With the initial parameters, only what training changed is sent.
       candidates: Likewise.
       trust_constants: Likewise.
+      trust_reference: Likewise, for a reference that equals `params`.
       trials: The most settings that the search may try on the data. A hopeless one sees only a part of it.
       batch_size: As for `observe`.
       progress: Show the trials made, on standard error.
@@ -92,10 +95,9 @@ def compress(
     """
     choice_bits = checked_choices(net, delta, candidates, trust_constants)
     leaves, trials = targets(net, params, reference), whole_number("trials", trials, 1)
-    x = checked_examples(net, x)
     options: dict[str, Any] = {"batch_size": batch_size, "loss": loss, "loss_range": loss_range}
     checked_loss_range(y, loss, loss_range)
-    labels = checked_targets(net, y, len(x), loss)
+    x, labels = checked_data(net, x, y, loss)
     n = len(x) if labels.counted is None else max(1, int(labels.counted.sum()))
     race, whole = Race(net, x, labels, batch_size=batch_size, loss_range=loss_range), labels.counted is loss is None
 
@@ -111,7 +113,10 @@ def compress(
     with progress_bar("Trials", trials, shown=progress) as advance:
         data = write(search.run(trials))
     options |= {"candidates": candidates, "trust_constants": trust_constants}
-    bound = compression(net, data, x, y, delta=delta, reference=reference, **options)
+    # The search may round an honest change to nothing, so it is `params` that the reference is compared with.
+    bound = compression(net, data, x, y, delta=delta, reference=reference, trust_reference=True, **options)
+    if not trust_reference:
+        require_unseen(net, params, reference, bound, x, y, loss=loss, loss_range=loss_range)
     return Compressed(data, decode(net, data, reference=reference), bound)
 
 

@@ -36,7 +36,8 @@ def estimate(
     chunk_size(net, batch_size)
     if not isinstance(y, Observed):
         y = Observed(y, observe(net, leaves, x, y, batch_size=batch_size, loss=loss))
-    return _run(body, net, leaves, x, checked_targets(net, y.y, len(x), loss), y.sample.status, batch_size, options)
+    targets = checked_targets(net, y.y, len(x), loss, classes=y.sample.margins is not None)
+    return _run(body, net, leaves, x, targets, y.sample.status, batch_size, options)
 
 
 @filtered_jit

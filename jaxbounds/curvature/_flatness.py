@@ -53,11 +53,10 @@ def fisher_rao(
 
 def _fisher_rao(objective: Objective) -> Estimate:
     def part(chunk: Chunk) -> jax.Array:
-        def losses(moving: dict[str, jax.Array]) -> jax.Array:
-            return objective.losses(objective.outputs(moving, chunk.x), chunk.targets)
-
-        _, slopes = jax.jvp(losses, (objective.moving,), (objective.moving,))
-        return chunk.part_of_mean(slopes**2)
+        outputs, change = jax.jvp(lambda w: objective.outputs(w, chunk.x), (objective.moving,), (objective.moving,))
+        # Backward through the loss, which may have no other derivative.
+        slopes = jax.grad(lambda outputs: objective.losses(outputs, chunk.targets).sum())(outputs)
+        return chunk.part_of_mean((slopes * change).reshape(len(change), -1).sum(1) ** 2)
 
     return make_estimate(claim("fisher_rao", "Liang et al. 2019"), jnp.sqrt(objective.sum_over_chunks(part)))
 

@@ -21,17 +21,17 @@ _LARGEST_CHUNK = 1024
 
 
 class Trainable:
-    """The weights that descent moves, which batch statistics and integers are not. It lives inside one trace."""
+    """The weights that descent moves. It lives inside one trace."""
 
     def __init__(self, net: Net, params: Params, role: str = "params") -> None:
         self.net, self.leaves = net, leaves_of(net, params, role)
         self.moving = {
             path: as_float(array)
             for path, array in arrays_of(net, self.leaves).items()
-            if jnp.issubdtype(array.dtype, jnp.floating) and path not in net._graph.statistics
+            if path in net._graph.layout.trainable
         }
         if not self.moving:
-            raise ValueError("the net has no trainable weights: params holds only statistics and whole numbers")
+            raise ValueError("the net has no trainable weights: params holds only state, and what no gradient reaches")
         self.weights, self.unravel = ravel_pytree(self.moving)
 
     def outputs(self, moving: dict[str, jax.Array], x: Examples) -> jax.Array:

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import listed
-from jaxbounds._io import MAX_BYTES, array_names, by_meaning, file_format, local_path, read_npz, reading, split_and_rest
+from jaxbounds._io import (
+    MAX_BYTES,
+    array_names,
+    array_shapes,
+    by_meaning,
+    file_format,
+    local_path,
+    read_npz,
+    reading,
+    split_and_rest,
+)
 from jaxbounds.datasets._dataset import Split
 
 _ADVICE = "name them x and y, or x_train, y_train, x_test and y_test"
@@ -36,7 +46,8 @@ def load_npz(
       `(train, test)`, each `(x, y)`. `test` is None if the file has one set only, whatever that is called.
 
     Raises:
-      ValueError: The file is damaged, too large or pickled, or its names are unknown or ambiguous.
+      ValueError: The file is damaged, too large or pickled, its names are unknown or ambiguous, or it has further
+        arrays for each example and `inputs` is not given.
 
     Examples:
       >>> import tempfile, numpy as np
@@ -54,6 +65,8 @@ def load_npz(
         pairs = _pairs(array_names(path), [inputs] if isinstance(inputs, str) else inputs)
         arrays = read_npz(path, max_bytes, names=jax.tree.leaves(pairs), mapped=True)
         train, *others = (_split(arrays, *pair) for pair in pairs)
+        if inputs is None:
+            _require_none_dropped(array_shapes(path), pairs)
     return train, others[0] if others else None
 
 
@@ -86,6 +99,17 @@ def _pairs(names: Collection[str], inputs: Sequence[str] | None) -> list[tuple[A
         return {key: by_key[key] for key in inputs or by_key}
 
     return [(inputs_of(split), only(split, "y", "labels")) for split in splits[:2]]
+
+
+def _require_none_dropped(shapes: Mapping[str, tuple[int, ...]], pairs: Sequence[tuple[Any, str]]) -> None:
+    """An array with a row for each example may be a mask, without which the model would compute something else."""
+    known = {*jax.tree.leaves(pairs), *jax.tree.leaves(by_meaning(shapes))}
+    sizes = {shapes[labels][:1] for _, labels in pairs}
+    if dropped := [name for name, shape in shapes.items() if name not in known and shape[:1] in sizes]:
+        raise ValueError(
+            f"it also has {listed(dropped)}, with a row for each example. Name the arrays that the model reads, with "
+            "inputs= or --inputs"
+        )
 
 
 def _split(arrays: Mapping[str, np.ndarray], x_names: Any, y_name: str) -> Split:

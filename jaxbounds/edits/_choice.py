@@ -45,8 +45,9 @@ def _matches(layer: GraphLayer, item: str | re.Pattern[str]) -> bool:
 
 
 def stored_size(layer: GraphLayer, rank: Any) -> Any:
-    """The numbers that a matrix of this rank takes: its two factors, or itself if that is fewer."""
-    return xp.minimum(rank * (layer.fan_in + layer.outputs), layer.fan_in * layer.outputs)
+    """The numbers that a layer of this rank takes: two factors for each matrix, or itself if that is fewer."""
+    groups, inputs, outputs = layer.matrices
+    return groups * xp.minimum(rank * (inputs + outputs), inputs * outputs)
 
 
 def checked_budget(net: Net, indices: list[int], budget: Any) -> jax.Array:

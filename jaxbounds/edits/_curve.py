@@ -11,7 +11,7 @@ from jaxbounds.edits._choice import checked_budget, shared_ranks, stored_size
 from jaxbounds.edits._factors import head_at, splits
 from jaxbounds.edits._truncate import layer_cuts, with_heads, writable_cuts
 from jaxbounds.edits._write import in_tree
-from jaxbounds.margins import Loss, checked_examples, checked_targets, observe
+from jaxbounds.margins import Loss, checked_data, checked_examples, observe
 from jaxbounds.network import Net, layers_of, leaves_of, match_reference
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def truncation_curve(
     reference: Any = None,
     inputs: Any = None,
     loss: Loss | None = None,
+    classes: bool = False,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> "pd.DataFrame":
@@ -46,6 +47,7 @@ def truncation_curve(
       reference: Likewise.
       inputs: Likewise: data that guides the cut. Use other examples than `x`, or the curve will flatter it.
       loss: As for `observe`.
+      classes: Likewise.
       batch_size: As for `observe`.
       progress: Show the points done, on standard error.
 
@@ -70,10 +72,10 @@ def truncation_curve(
     cuts = writable_cuts(net, layer_cuts(net, None, None, None, 1, layers))
     if not cuts:
         raise ValueError("the net has no layer with a matrix that depends on params, so there is nothing to cut")
-    x, inputs = checked_examples(net, x), None if inputs is None else checked_examples(net, inputs)
-    checked_targets(net, y, len(x), loss)
+    x = checked_data(net, x, y, loss, classes=classes)[0]
+    inputs = None if inputs is None else checked_examples(net, inputs)
     cut_layers = {index: layers_of(net)[index] for index in cuts}
-    highest = {index: min(layer.fan_in, layer.outputs) for index, layer in cut_layers.items()}
+    highest = {index: min(layer.matrices[1:]) for index, layer in cut_layers.items()}
     full = max(highest.values())
     ranks = [min(2**power, full) for power in range((full - 1).bit_length() + 1)] if ranks is None else ranks
     amounts = [whole_number("rank", rank, 0) for rank in ranks] if budgets is None else list(budgets)
@@ -91,7 +93,7 @@ def truncation_curve(
     def row(plan: dict[int, int]) -> dict[str, Any]:
         heads = {index: head_at(whole[index], np.array(rank, np.int32)).head for index, rank in plan.items()}
         tree = in_tree(net, params, with_heads(net, leaves, reference, heads))
-        sample = observe(net, tree, x, y, batch_size=batch_size, loss=loss)
+        sample = observe(net, tree, x, y, batch_size=batch_size, loss=loss, classes=classes)
         return {
             "parameters": parameters(plan),
             "share": parameters(plan) / parameters(highest),

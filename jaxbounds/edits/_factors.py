@@ -7,17 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbounds._base import Folded, filtered_jit, fold, log_norm
-from jaxbounds.linalg import Cut, Split, assemble, leading_basis, matmul, split_at
+from jaxbounds._base import Folded, filtered_jit, fold, log_norm, log_sum
+from jaxbounds.linalg import Cut, Split, assemble, finite_eigh, leading_basis, matmul, split_at
+from jaxbounds.margins import by_layer, find_padding, rows_of
 from jaxbounds.network import Examples, GraphLayer, Leaves, Net, bind
 
 _CHUNK_ENTRIES = 2**22
 # A layer with more outputs than this, and than inputs, is first turned so that it has only as many as inputs.
 _MOST_OUTPUTS = 512
+# Of each second moment, so that rounding cannot keep their matrix from having a Cholesky factor.
+_DAMPING = 1e-4
 
 
 class Factors(NamedTuple):
-    """A layer's A − M, the two factors that were found for it, and the size of each term that they hold."""
+    """A layer's A − M, the two factors that were found for it, and the size of each term that they hold.
+
+    A layer with groups or experts has a matrix for each, along a first axis, and one size for their terms together.
+    """
 
     matrix: jax.Array
     left: jax.Array
@@ -25,79 +31,128 @@ class Factors(NamedTuple):
     sizes: jax.Array
 
 
+def as_matrices(layer: GraphLayer, kernel: jax.Array) -> jax.Array:
+    """[fan_in, outputs], or one such matrix for each group."""
+    groups, inputs, _ = layer.matrices
+    return kernel.reshape(inputs, -1) if groups == 1 else kernel.reshape(inputs, groups, -1).swapaxes(0, 1)
+
+
+def as_kernel(layer: GraphLayer, matrices: jax.Array) -> jax.Array:
+    return jnp.moveaxis(matrices, 0, -2).reshape(*layer.kernel.shape[:-1], -1)
+
+
 def splits(
     net: Net, leaves: Leaves, reference: Any, cuts: Mapping[int, Cut], inputs: Examples | None
 ) -> Iterator[tuple[int, Split, Factors]]:
     """Each layer's index, its split, and its factors. Layers alike compile once."""
     matrices = _offsets(net, leaves, reference, tuple(cuts))
-    if inputs is not None:
-        turned = {index: _narrowed(matrices[index]) for index in cuts}
-        moments = _output_moments(net, leaves, {index: matrix for index, (matrix, _) in turned.items()}, inputs)
+    guides = {} if inputs is None else _guides(net, leaves, matrices, inputs)
     for index, cut in cuts.items():
         matrix = matrices[index]
-        parts, sizes = _plain(matrix, cut) if inputs is None else _guided(matrix, turned[index][1], moments[index], cut)
+        parts, sizes = _plain(matrix, cut) if inputs is None else _guided(matrix, *guides[index], cut)
         yield index, parts, Factors(matrix, parts.left, parts.right, sizes)
 
 
 @filtered_jit
 def _offsets(net: Net, leaves: Leaves, reference: Any, indices: tuple[int, ...]) -> dict[int, jax.Array]:
-    """The matrices A − M of these layers, [fan_in, outputs]."""
+    """The matrices A − M of these layers."""
     difference = bind(net, leaves).minus(reference)
-    return {index: difference.kernels[index].reshape(-1, difference.layers[index].outputs) for index in indices}
+    return {index: as_matrices(difference.layers[index], difference.kernels[index]) for index in indices}
+
+
+def _together(log_sizes: jax.Array) -> jax.Array:
+    return lax.stop_gradient(jnp.exp(log_sum(log_sizes.reshape(-1, log_sizes.shape[-1]), 0, power=2)))
 
 
 @filtered_jit
 def _plain(matrix: jax.Array, cut: Cut) -> tuple[Split, jax.Array]:
     parts = split_at(matrix, cut)
-    return parts, lax.stop_gradient(jnp.exp(log_norm(parts.left, 0) + log_norm(parts.right, 1)))
+    return parts, _together(log_norm(parts.left, -2) + log_norm(parts.right, -1))
+
+
+def _guides(net: Net, leaves: Leaves, matrices: Mapping[int, jax.Array], inputs: Examples) -> dict[int, Any]:
+    """For each matrix, orthonormal coordinates of its outputs, and the outputs' second moments in those.
+
+    One huge activation would drown all the other moments in its rounding. So a first pass finds the coordinates in
+    which it stands apart, and a second takes the moments there.
+    """
+    padding, turns = find_padding(net, inputs).rows, {index: _reachable(matrix) for index, matrix in matrices.items()}
+
+    def moments() -> dict[int, jax.Array]:
+        turned = {index: _turned(matrix, turns[index]) for index, matrix in matrices.items()}
+        return _output_moments(net, leaves, turned, inputs, padding)
+
+    turns = {index: _principal(turns[index], first) for index, first in moments().items()}
+    return {index: (turns[index], second) for index, second in moments().items()}
 
 
 @filtered_jit
-def _narrowed(matrix: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """The matrix in orthonormal coordinates of the outputs that it can reach, and those coordinates."""
-    if matrix.shape[1] <= max(_MOST_OUTPUTS, len(matrix)):
-        return matrix, None
-    turn, triangle = jnp.linalg.qr(matrix.T)
-    return triangle.T, turn
+def _reachable(matrix: jax.Array) -> jax.Array | None:
+    """Orthonormal coordinates of the outputs that it can reach, if those are far fewer than all."""
+    return None if matrix.shape[-1] <= max(_MOST_OUTPUTS, matrix.shape[-2]) else jnp.linalg.qr(matrix.mT)[0]
 
 
 @filtered_jit
-def _guided(matrix: jax.Array, turn: jax.Array | None, moments: jax.Array, cut: Cut) -> tuple[Split, jax.Array]:
-    basis, rank = leading_basis(moments, cut, squared=True)
-    basis, rank = basis[:, : min(matrix.shape)], jnp.minimum(rank, min(matrix.shape))
-    sizes = jnp.sqrt(jnp.maximum(lax.stop_gradient((basis * matmul(moments, basis)).sum(0)), 0))
-    basis = basis if turn is None else matmul(turn, basis)
-    return assemble(matrix, matmul(matrix, basis), basis.T, rank), sizes
+def _turned(matrix: jax.Array, turn: jax.Array | None) -> jax.Array:
+    return matrix if turn is None else matmul(matrix, turn)
+
+
+@filtered_jit
+def _principal(turn: jax.Array | None, moments: jax.Array) -> jax.Array:
+    axes = finite_eigh(lax.stop_gradient(moments))[1][..., ::-1]
+    return axes if turn is None else matmul(turn, axes)
+
+
+@filtered_jit
+def _guided(matrix: jax.Array, turn: jax.Array, moments: jax.Array, cut: Cut) -> tuple[Split, jax.Array]:
+    diagonal = lax.stop_gradient(jnp.diagonal(moments, axis1=-2, axis2=-1))
+    scales, identity = jnp.sqrt(diagonal)[..., None], jnp.eye(moments.shape[-1], dtype=bool)
+    divisors, identity = jnp.where(scales > 0, scales, 1), jnp.broadcast_to(identity, moments.shape)
+    unit = moments / divisors / divisors.mT
+    root = scales * jnp.linalg.cholesky(
+        jnp.where(identity, unit + (scales == 0).astype(unit.dtype), unit * (1 - _DAMPING))
+    )
+    basis, rank = leading_basis(root, cut)
+    basis, rank = basis[..., : min(matrix.shape[-2:])], jnp.minimum(rank, min(matrix.shape[-2:]))
+    sizes, basis = _together(log_norm(matmul(root.mT, basis), -2)), matmul(turn, basis)
+    return assemble(matrix, matmul(matrix, basis), basis.mT, rank), sizes
 
 
 @filtered_jit
 def head_at(factors: Factors, rank: jax.Array) -> Split:
     """The split at a rank, from the factors of the whole matrix."""
     matrix, left, right, _ = factors
-    kept = jnp.arange(len(right), dtype=rank.dtype) < rank
-    return assemble(matrix, jnp.where(kept[None], left, 0), right, jnp.minimum(rank, len(right)))
+    kept = lax.broadcasted_iota(rank.dtype, left.shape, left.ndim - 1) < rank
+    ranks = jnp.broadcast_to(jnp.minimum(rank, left.shape[-1]), matrix.shape[:-2])
+    return assemble(matrix, jnp.where(kept, left, 0), right, ranks)
 
 
 @filtered_jit
-def _output_moments(net: Net, leaves: Leaves, matrices: dict[int, jax.Array], inputs: Examples) -> dict[int, jax.Array]:
+def _output_moments(
+    net: Net, leaves: Leaves, matrices: dict[int, jax.Array], inputs: Examples, padding: Any
+) -> dict[int, jax.Array]:
     """For each matrix, the mean of y·yᵀ over its outputs y on the patches that its layer reads in the whole net."""
     graph, weights = net._graph, bind(net, leaves)
 
-    def outputs(example: Examples) -> dict[int, jax.Array]:
-        activations = graph.activations(weights.values, example)
+    def outputs(example: Examples, padding: Any, counted: jax.Array) -> dict[int, tuple[jax.Array, jax.Array]]:
+        activations, padded = graph.activations(weights.values, example), by_layer(net, padding)
 
-        # A cut mixes the filters of all groups, so each filter is tried on every group's patches.
-        def of(layer: GraphLayer, read: jax.Array, matrix: jax.Array) -> jax.Array:
-            kernel = matrix.reshape(*layer.kernel.shape[:-1], -1)
-            return layer.operator.on_every_patch(kernel, read.astype(kernel.dtype)).reshape(-1, kernel.shape[-1])
+        def of(index: int, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+            layer = graph.layers[index]
+            y = layer.operator.apply(as_kernel(layer, matrix), activations[index][0].astype(matrix.dtype))
+            kept = jnp.broadcast_to(counted, (*y.shape[:-1], 1))
+            if padded is not None:
+                kept &= layer.operator.spread_rows(rows_of(layer, padded[index]).astype(y.dtype)) == 0
+            return jnp.where(kept, y, 0).reshape(-1, *matrix.shape[:-2], matrix.shape[-1]), kept.sum(dtype=y.dtype)
 
-        return {index: of(graph.layers[index], activations[index][0], matrix) for index, matrix in matrices.items()}
+        return {index: of(index, matrix) for index, matrix in matrices.items()}
 
-    def visit(chunk: Examples, counted: jax.Array) -> Folded:
-        def moments(y: jax.Array) -> jax.Array:
-            rows = jnp.where(counted[:, None, None], y, 0).reshape(-1, y.shape[-1])
-            return matmul(rows.T, rows) / float(len(inputs) * y.shape[1])
+    def visit(chunk: tuple[Examples, Any], counted: jax.Array) -> Folded:
+        def sums(y: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+            rows = jnp.moveaxis(y.reshape(-1, *y.shape[2:]), 0, -2)
+            return matmul(rows.mT, rows), counts.sum()
 
-        return Folded(sums=jax.tree.map(moments, jax.vmap(outputs)(chunk)))
+        return Folded(sums={index: sums(*found) for index, found in jax.vmap(outputs)(*chunk, counted).items()})
 
-    return fold(visit, inputs, _CHUNK_ENTRIES // graph.widest, traced=True).sums
+    totals = fold(visit, (inputs, padding), _CHUNK_ENTRIES // graph.widest, traced=True).sums
+    return {index: total / jnp.maximum(count, 1) for index, (total, count) in totals.items()}

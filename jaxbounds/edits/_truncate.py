@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxbounds._base import Params, filtered_jit, per_layer
 from jaxbounds.edits._choice import checked_budget, chosen_layers, shared_ranks
-from jaxbounds.edits._factors import head_at, splits
+from jaxbounds.edits._factors import as_kernel, head_at, splits
 from jaxbounds.edits._write import Written, in_tree, require_writable, written
 from jaxbounds.linalg import Cut, Split, checked_cut, given_option
 from jaxbounds.margins import checked_examples
@@ -32,8 +32,8 @@ def truncate(
     Give one of `rank`, `energy` and `threshold`, as one number, as a sequence in the order of `net.layer_names` with
     None for a layer to leave alone, or as a dict from some layers' names. The numbers may be traced, and `vmap` over
     them decomposes each layer once. Batch norm is folded in before the cut. Biases, per-channel scales and frozen
-    layers stay as they are, and a tied matrix is cut as its first use asks. Or give a `budget`, from which the ranks
-    follow.
+    layers stay as they are, and a tied matrix is cut as its first use asks. Each group or expert is a matrix of its
+    own. Or give a `budget`, from which the ranks follow.
 
     Args:
       rank: Keep this many singular values.
@@ -42,6 +42,7 @@ def truncate(
       reference: None for zero, "identity", or a parameter tree such as the initial one.
       inputs: A batch of the network's inputs. Each layer then keeps the matrix of that rank that changes its outputs
         on them least, and `energy` and `threshold` refer to the root mean square of those outputs' components.
+        Padding is left out.
       layers: Cut only these: a kind ("dense", "conv" or "embedding"), a name, a pattern such as "*mlp*", a compiled
         regular expression, or a list of those.
       budget: How many parameters the layers that are cut may keep in all: a share of theirs up to 1, or else a count.
@@ -87,6 +88,7 @@ def split_layers(
     Returns:
       A `linalg.Split` for each layer that was cut, by name in execution order. `head` and `tail` have the effective
       kernel's shape, [*taps, inputs, outputs], and `left @ right` is the head as a [taps × inputs, outputs] matrix.
+      With groups or experts, the factors and the rank have a first axis for those.
 
     Examples:
       >>> import jax.numpy as jnp, jaxbounds as jb
@@ -97,8 +99,8 @@ def split_layers(
     """
     cuts, found = layer_cuts(net, rank, energy, threshold, budget, layers), {}
     for index, parts in _splits(net, leaves_of(net, params), cuts, budget, match_reference(net, reference), inputs):
-        shape = layers_of(net)[index].kernel.shape
-        found[net.layer_names[index]] = parts._replace(head=parts.head.reshape(shape), tail=parts.tail.reshape(shape))
+        head, tail = (as_kernel(layers_of(net)[index], part) for part in parts[:2])
+        found[net.layer_names[index]] = parts._replace(head=head, tail=tail)
     return found
 
 
@@ -137,7 +139,7 @@ def _splits(
 def with_heads(net: Net, leaves: Leaves, reference: Any, heads: dict[int, jax.Array]) -> Written:
     weights = bind(net, leaves)
     difference = weights.minus(reference)
-    kernels = {index: head.reshape(weights.layers[index].kernel.shape) for index, head in heads.items()}
+    kernels = {index: as_kernel(weights.layers[index], head) for index, head in heads.items()}
     if reference is not None:
         kernels = {
             index: (weights.kernels[index] - difference.kernels[index]) + head for index, head in kernels.items()

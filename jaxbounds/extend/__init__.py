@@ -30,6 +30,7 @@ from jaxbounds.extend._hypotheses import (
     weight_count,
 )
 from jaxbounds.extend._layers import activations, layers
+from jaxbounds.extend._reference import has_seen, is_own_reference, require_unseen
 from jaxbounds.extend._results import as_arrays, bound, measure
 from jaxbounds.extend._staged import Staged
 from jaxbounds.extend._union import Union

@@ -6,15 +6,13 @@ import enum
 import functools
 import inspect
 import typing
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 import numpy as np
 
 from jaxbounds._base import (
-    SHARED_VARIABLES,
     Bound,
     Measure,
     Params,
@@ -24,20 +22,21 @@ from jaxbounds._base import (
     flag,
     is_traced,
     precise,
-    shares_variables,
     to_host,
     traced_number,
     xp,
 )
 from jaxbounds.extend._hypotheses import UnmetHypothesisError
+from jaxbounds.extend._reference import has_seen, seen_error
 from jaxbounds.extend._results import as_arrays
 from jaxbounds.extend._staged import Staged
 from jaxbounds.extend._weights import Weights
-from jaxbounds.margins import Sample, choose_margin, sample_status
+from jaxbounds.margins import Sample, choose_margin, sample_status, warn_of_copies
 from jaxbounds.network import Net, bind, check_net, match_reference
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output", covariant=True)
+_TRUST = "trust_reference"
 
 
 class _Role(enum.Enum):
@@ -75,7 +74,8 @@ def formula(function: Any = None, /, *, name: str | None = None, mask_arrays: bo
 
     Arguments annotated as `Sample`, `Margin`, `Delta`, `Positive` or `Reference` are checked and prepared, whatever
     they are called. Other arrays are traced, and all else is static. If the weights or one of those arguments is
-    bad, the result is NaN and its status says why.
+    bad, the result is NaN and its status says why. A function with a `Sample`, a `Delta` and a `Reference` refuses a
+    reference that has plainly seen the data, and so gains the argument `trust_reference`, as the bounds have it.
 
     Args:
       function: It receives `Weights`, and returns the result of `measure` or `bound`, or arrays.
@@ -111,19 +111,22 @@ def _door(function: Any, name: str | None, mask_arrays: bool, *, on_host: bool) 
     roles = {option.name: role for option in options if (role := _role(option.annotation))}
     first = [inspect.Parameter(word, inspect.Parameter.POSITIONAL_OR_KEYWORD) for word in ("net", "params")]
     shown = [option.replace(annotation=option.empty) if option.name in roles else option for option in options]
-    signature = own.replace(parameters=[*first, *shown])
-
+    if checks_reference := {Sample, _Role.DELTA, _Role.REFERENCE} <= set(roles.values()):
+        shown.append(inspect.Parameter(_TRUST, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool))
+    signature = own.replace(parameters=sorted([*first, *shown], key=lambda parameter: parameter.kind))
     inner = own.replace(parameters=options)
 
     @np.errstate(all="ignore")
     def run(weights: Weights, arguments: dict[str, Any]) -> Any:
         arguments, status = _prepared(weights, arguments, roles)
+        is_checked = checks_reference and not arguments.pop(_TRUST, False)
         given = inspect.BoundArguments(inner, collections.OrderedDict(arguments))
         try:
             result = function(weights, *given.args, **given.kwargs)
         except UnmetHypothesisError as error:
             error.args = (f"{title} {error.reason}",)
             raise
+        result = _with_references_checked(result, weights, arguments) if is_checked else result
         return _finished(result, title, weights, status, mask_arrays)
 
     def of_leaves(net: Net, leaves: Any, arguments: dict[str, Any]) -> Any:
@@ -139,7 +142,7 @@ def _door(function: Any, name: str | None, mask_arrays: bool, *, on_host: bool) 
         arguments = dict(bound.arguments)
         net, params = arguments.pop("net"), arguments.pop("params")
         check_net(net)
-        arguments |= _checked(net, params, arguments, roles)
+        arguments |= _checked(net, arguments, roles)
         if isinstance(params, Weights):
             return run(params, arguments)
         leaves = net._graph.layout.match(params)
@@ -147,10 +150,11 @@ def _door(function: Any, name: str | None, mask_arrays: bool, *, on_host: bool) 
             return traced(net, leaves, arguments)
         weights = Weights(bind(net, leaves))
         arguments |= {name: weights._bind(arguments[name]) for name, role in roles.items() if role is _Role.REFERENCE}
-        if not on_host:
-            return staged(weights, arguments)
-        observed = [value.log_input_norm.dtype for value in arguments.values() if isinstance(value, Sample)]
-        return as_arrays(run(weights, to_host(arguments)), np.result_type(weights.dtype, *observed))
+        samples = [value for value in arguments.values() if isinstance(value, Sample)]
+        dtype = np.result_type(weights.dtype, *(sample.log_input_norm.dtype for sample in samples))
+        result = as_arrays(run(weights, to_host(arguments)), dtype) if on_host else staged(weights, arguments)
+        _report_slips(result, samples)
+        return result
 
     # The function itself, not True: a wrapper made with functools.wraps copies these attributes.
     vars(call).update(__signature__=signature, accepts_weights=call, runs_on_host=on_host and call)
@@ -164,7 +168,7 @@ def _role(annotation: Any) -> Any:
     return next(filter(None, map(_role, typing.get_args(annotation))), None)
 
 
-def _checked(net: Net, params: Any, arguments: Mapping[str, Any], roles: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(net: Net, arguments: Mapping[str, Any], roles: Mapping[str, Any]) -> dict[str, Any]:
     """On the host, where a bad value can still raise."""
     checked: dict[str, Any] = {}
     for name, role in roles.items():
@@ -176,11 +180,6 @@ def _checked(net: Net, params: Any, arguments: Mapping[str, Any], roles: Mapping
         elif role in (_Role.MARGIN, _Role.POSITIVE) and value is not None:
             checked[name] = traced_number(name, value)
         elif role is _Role.REFERENCE and not isinstance(value, Weights):
-            if shares_variables(value, params, net._graph.layout.module()):
-                # Before training a distance of 0 is right, but a bound must not rest on that.
-                if _Role.DELTA in roles.values():
-                    raise ValueError(SHARED_VARIABLES)
-                warnings.warn(SHARED_VARIABLES, stacklevel=3)
             checked[name] = match_reference(net, value)
     return checked
 
@@ -205,6 +204,31 @@ def _prepared(weights: Weights, arguments: Mapping[str, Any], roles: Mapping[str
             prepared[name] = as_float(value) if weights._kernels.is_traced else precise(value)
             status = status | flag(~((value > 0) & (value < (1 if role is _Role.DELTA else np.inf))), Status.BAD_OPTION)
     return prepared, status
+
+
+def _is_bound(part: Any) -> bool:
+    return isinstance(part, Bound)
+
+
+def _with_references_checked(result: Any, weights: Weights, arguments: Mapping[str, Any]) -> Any:
+    sample = next(value for value in arguments.values() if isinstance(value, Sample))
+
+    def checked(part: Any) -> Any:
+        for reference in (value for value in arguments.values() if isinstance(value, Weights) and _is_bound(part)):
+            seen = has_seen(weights._kernels, reference._kernels, sample, part.value)
+            part = dataclasses.replace(part, status=part.status | flag(seen, Status.SEEN_REFERENCE))
+        return part
+
+    return jax.tree.map(checked, result, is_leaf=_is_bound)
+
+
+def _report_slips(result: Any, samples: Sequence[Sample]) -> None:
+    """Where values are known, a slip raises or warns."""
+    for bound in filter(_is_bound, jax.tree.leaves(result, is_leaf=_is_bound)):
+        if int(bound.status) == Status.SEEN_REFERENCE:
+            raise seen_error(bound.claim.name)
+        if samples and samples[0]._marks is not None and not bound.vacuous:
+            warn_of_copies(samples[0]._marks)
 
 
 def _finished(result: Any, name: str, weights: Weights, status: jax.Array, mask_arrays: bool) -> Any:

@@ -107,15 +107,17 @@ def require_no_hidden_weights(net: Net, *, trust_constants: bool = False) -> Non
     """Refuses a net that holds, outside its parameters, what may have come from the data and would not be paid for.
 
     Args:
-      trust_constants: Accept frozen layers and fixed arrays. Batch statistics outside the parameters never are.
+      trust_constants: Accept frozen layers and fixed arrays. Batch statistics outside the parameters are accepted
+        only in a frozen encoder: a part of the net that no trainable weight comes before.
     """
     check_net(net)
     graph = net._graph
     values = [*graph.weight_values, *(value for step in steps_behind(graph.weight_values) for value in step.inputs)]
-    if graph.frozen_statistics or any(value.learned and not value.leaves for value in values):
+    if graph.holds_trained_state:
         raise UnsupportedError(
             "this net holds batch statistics or other module state as constants, so the bound would not pay for them. "
-            "Trace with all of it inside params: all of linen's variables, or nnx.state(model)."
+            "Trace with all of it inside params: all of linen's variables, or nnx.state(model). What was "
+            "fixed before the data was seen costs next to nothing if the reference holds it too."
         )
     arrays = [value.constant for value in values if value.constant is not None]
     arrays += [array for node in graph.nodes for array in node.operation.constants]

@@ -1,5 +1,6 @@
 """Paying for what was measured. docs/rounding.md derives the allowances for rounding."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from jaxbounds._base import (
 )
 from jaxbounds.extend._hypotheses import require
 from jaxbounds.extend._results import bound
-from jaxbounds.margins import Sample, labelled_margins, mean_ramp
+from jaxbounds.margins import Sample, labelled_margins, mean_ramp, some_marks
 
 _ASSUMPTIONS = (
     "the examples are independent draws from the test distribution, not augmented copies",
@@ -121,7 +122,7 @@ class Union:
         log_gap = log_gap + device_allowance(log_inputs.astype(log_gap.dtype), _NORM_LOGS)
         log_gap = log_add(log_gap + _ABSOLUTE_ERROR + rounding_allowance(logs, 8 * logs.size), math.log(_RISK_ERROR))
         shared = {"log_capacity_term": log_capacity, "log_confidence_term": log_confidence, "union_cost": self.cost}
-        return bound(
+        found = bound(
             mean_ramp(labelled_margins(self._sample), margin),
             log_gap,
             margin=margin,
@@ -129,6 +130,7 @@ class Union:
             assumptions=(*_ASSUMPTIONS, *assumptions),
             **about,
         )
+        return dataclasses.replace(found, _trained_on=some_marks(self._sample._marks))
 
 
 def _at_power(powers: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -24,6 +24,15 @@ def einsum(subscripts: str, a: Any, b: Any) -> Any:
     return np.einsum(subscripts, a, b, optimize=True)
 
 
+def finite_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`eigh`, with NaN at once for a matrix that is not finite, on which a TPU's would never end."""
+    is_finite = jnp.isfinite(matrix).all((-2, -1), keepdims=True)
+    largest = jnp.where(is_finite, abs(matrix).max((-2, -1), keepdims=True), 0)
+    scale = jnp.where(largest > 0, largest, 1)
+    values, vectors = jnp.linalg.eigh(jnp.where(is_finite, matrix / scale, 0))
+    return jnp.where(is_finite[..., 0], values * scale[..., 0], jnp.nan), jnp.where(is_finite, vectors, jnp.nan)
+
+
 def gram(w: jax.Array) -> jax.Array:
     """The smaller of W·Wᵀ and Wᵀ·W."""
     wide = w.shape[-2] <= w.shape[-1]

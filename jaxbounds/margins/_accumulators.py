@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import any_in_jax, log_add, log_norm, log_sum, precise, stop_gradient, xp
+from jaxbounds.margins._padding import without_padding
 from jaxbounds.network import Examples, Graph, as_rows
 
 POWERS = (2, 3, 4, 5, 6, 11, np.inf)
@@ -72,8 +73,8 @@ ACCUMULATORS = OF_POWERS, COLUMNS, GRAM, REFERENCE_HIDDEN
 """Those that are gathered only for the formulas that ask for them."""
 
 
-def input_figures(accumulators: Collection[Any], x: Examples, counted: jax.Array) -> dict[str, jax.Array]:
-    rows = as_rows(x)
+def input_figures(accumulators: Collection[Any], x: Examples, counted: jax.Array, padding: Any) -> dict[str, jax.Array]:
+    rows = as_rows(without_padding(x, padding))
     rows = xp.where(counted[:, None], rows, np.zeros((), rows.dtype))
     return {each.name: each.of_inputs(rows, counted) for each in accumulators}
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbounds._base import Params, Status, is_traced
-from jaxbounds.margins._labels import IGNORED, Loss, Targets, checked_targets
-from jaxbounds.margins._observe import checked_examples
+from jaxbounds.margins._door import checked_data
+from jaxbounds.margins._labels import IGNORED, Loss, Targets
 from jaxbounds.margins._pass import pass_status, plan_for, score_rows
 from jaxbounds.network import Examples, Net, bind
 
@@ -70,8 +70,8 @@ def count_errors(
       The `total`, the number of `draws`, and the `status` that `observe` would give.
     """
     low, high = checked_loss_range(y, loss, loss_range)
-    x, weights = checked_examples(net, x), bind(net, params)
-    targets, plan = checked_targets(net, y, len(x), loss), plan_for(net, len(x), batch_size)
+    x, targets = checked_data(net, x, y, loss)
+    weights, plan = bind(net, params), plan_for(net, len(x), batch_size)
     if is_traced((weights, x, targets)):
         raise ValueError("errors are counted on the host; call this outside jit, vmap and grad")
     scores = score_rows(weights, x, targets, plan)[0]
@@ -80,9 +80,7 @@ def count_errors(
     if loss is None:
         errors = _errors_of(scores.margins, targets.indices)
         return Errors(int(errors.sum()) if targets.counted is None else math.fsum(errors), len(errors), status)
-    shares = (np.asarray(scores.losses, np.float64)[... if targets.counted is None else targets.counted] - low) / (
-        high - low
-    )
+    shares = (np.asarray(scores.losses, np.float64) - low) / (high - low)
     outside = Status.BAD_OPTION if ((shares < 0) | (shares > 1)).any() else 0
     return Errors(math.fsum(shares) if not status else math.nan, len(shares), status | outside)
 

@@ -9,6 +9,7 @@ from jaxbounds._base import UnsupportedError, as_float, log_norm, safe_log
 from jaxbounds.margins._agreement import witness_of
 from jaxbounds.margins._labels import IGNORED, INVALID, Targets, logits_shape, require_signed_logit
 from jaxbounds.margins._operators import counted_mean, cross_entropy, margins_at, margins_to_runner_up
+from jaxbounds.margins._padding import by_layer, rows_of
 from jaxbounds.network import Examples, GraphLayer, Kernels, Net, as_rows, walk
 
 UNDECIDED = -1
@@ -69,13 +70,15 @@ _tap.defvjp(
 )
 
 
-def _forward(weights: Kernels, x: Examples, slots: jax.Array | None) -> tuple[jax.Array, Reads]:
-    def through_layer(layer: GraphLayer, kernel: jax.Array, bias: Any, slot: Any, read: jax.Array) -> Any:
-        output = layer.apply(kernel, bias, read)
-        reads = Reads(*(part.astype(output.dtype) for part in layer.operator.read_squares(as_float(read))))
+def _forward(weights: Kernels, x: Examples, padding: Any, slots: jax.Array | None = None) -> tuple[jax.Array, Reads]:
+    def through_layer(layer: GraphLayer, kernel: jax.Array, bias: Any, extra: Any, read: jax.Array) -> Any:
+        output, read, (slot, padded) = layer.apply(kernel, bias, read), as_float(read), extra
+        read = read if padded is None else layer.operator.without_rows(read, rows_of(layer, padded))
+        reads = Reads(*(part.astype(output.dtype) for part in layer.operator.read_squares(read)))
         return output if slot is None else _tap(output, slot), reads
 
-    logits, reads = walk(weights.net._graph, weights.values, x[None], through_layer, extras=slots, loops=True)
+    options: dict[str, Any] = {"extras": (slots, by_layer(weights.net, padding)), "differentiated": slots is not None}
+    logits, reads = walk(weights.net._graph, weights.values, x[None], through_layer, loops=True, **options)
     return as_float(logits).reshape(weights.net.output_shape), reads
 
 
@@ -106,7 +109,8 @@ def _with_slopes(weights: Kernels, x: Examples, targets: Targets) -> tuple[jax.A
     graph, arrays = weights.net._graph, jax.tree.leaves(x)
 
     def objective(slots: jax.Array, moving: dict[int, jax.Array]) -> tuple[jax.Array, Any]:
-        logits, reads = _forward(weights, graph.inputs.bundle([moving.get(*a) for a in enumerate(arrays)]), slots)
+        moved = graph.inputs.bundle([moving.get(*array) for array in enumerate(arrays)])
+        logits, reads = _forward(weights, moved, targets.padding, slots)
         if targets.indices is None:
             return loss_of(weights.net, logits, targets), (logits, reads)
         counted = targets.indices != IGNORED
@@ -131,7 +135,9 @@ def score_example(
     weights: Kernels, x: Examples, targets: Targets, *, gains: bool, classes: bool
 ) -> tuple[Scores, Reads]:
     """An example's scores, and what its layers read."""
-    logits, reads, slopes = _with_slopes(weights, x, targets) if gains else (*_forward(weights, x, None), None)
+    logits, reads, slopes = (
+        _with_slopes(weights, x, targets) if gains else (*_forward(weights, x, targets.padding), None)
+    )
     margins = losses = None
     sound = ~jnp.isnan(logits).any()
     if (indices := targets.indices) is not None:

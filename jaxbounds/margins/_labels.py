@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import as_numpy, is_concrete, jit_in_jax, xp
+from jaxbounds._base import as_array, as_numpy, as_targets, jit_in_jax, xp
 from jaxbounds.margins._loss import checked_loss
 from jaxbounds.network import Activation, Net, Shape
 
@@ -29,10 +28,12 @@ class Targets:
     Attributes:
       indices: A classifier's class for each example, [n], or for each position of a sequence, [n, ...].
       values: What the user's `loss` is given.
+      padding: `Padding.rows`, if there is any and norms are taken.
     """
 
     indices: Any = None
     values: Any = None
+    padding: Any = None
     loss: Loss | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
@@ -49,7 +50,7 @@ def logits_shape(net: Net) -> Shape:
     return (size,) if size == max(net.output_shape, default=1) else net.output_shape
 
 
-def checked_targets(net: Net, y: Any, examples: int, loss: Loss | None = None) -> Targets:
+def checked_targets(net: Net, y: Any, examples: int, loss: Loss | None = None, *, classes: bool = False) -> Targets:
     if loss is None:
         return Targets(None if y is None else _label_indices(net, y, examples))
     if y is None or not callable(loss):
@@ -58,42 +59,26 @@ def checked_targets(net: Net, y: Any, examples: int, loss: Loss | None = None) -
         )
     if isinstance(y, Mapping) or (isinstance(y, tuple) and len({np.shape(part) for part in y}) > 1):
         raise ValueError("the targets y must be one array; join several along their last axis, and split them in loss")
-    values = y if isinstance(y, jax.Array) else np.asarray(y)
+    values = as_targets(y)
     if values.shape[:1] != (examples,) or values.dtype.kind in "OSUcmM":
         raise ValueError(
             f"y must hold real numbers for each of the {examples} examples, not {values.dtype}{list(values.shape)}"
         )
-    loss = checked_loss(net, loss, values)
-    *positions, classes = logits_shape(net)
-    are_classes = classes > 1 and values.dtype.kind in "iu" and values.shape == (examples, *positions)
-    return Targets(_label_indices(net, values, examples) if are_classes else None, values, loss)
-
-
-def warn_if_unshifted(x: Any, targets: Targets) -> None:
-    """Hugging Face's batches give a language model its own tokens as labels, and shift them later."""
-    if targets.indices is None or targets.indices.ndim != 2 or not is_concrete([x, targets.indices]):
-        return
-    labels = np.asarray(targets.indices)[:64]
-    for array in jax.tree.leaves(x):
-        same = array.shape == targets.indices.shape and (np.asarray(array[:64]) == labels)[labels >= 0].all()
-        if same and np.unique(labels[labels >= 0]).size > 2:
-            warnings.warn(
-                "the labels repeat the input tokens, and are not shifted here. For next-token prediction, pass "
-                "tokens[:, :-1] with labels[:, 1:].",
-                stacklevel=3,
-            )
+    indices = _label_indices(net, values, examples) if classes else None
+    return Targets(indices, values, loss=checked_loss(net.output_shape, loss, values))
 
 
 def _label_indices(net: Net, y: Any, examples: int) -> jax.Array:
     """Checks that the net is a classifier for these labels, and turns them into class indices."""
     require_signed_logit(net)
+    y = as_labels(y)
     *positions, logits = logits_shape(net)
     if net.output_shape == (logits, 1) and logits > 1 and np.shape(y)[1:2] == (logits,):
         raise ValueError(
             f"outputs of shape {net.output_shape} may be {logits} classes, or a yes or no at {logits} positions. For "
             "classes, pass their indices. For positions, return two logits each: jnp.concatenate([0 * z, z], -1)."
         )
-    return _sample_indices(as_labels(y), (examples, *positions), logits)
+    return _sample_indices(y, (examples, *positions), logits)
 
 
 def require_signed_logit(net: Net) -> None:
@@ -107,7 +92,7 @@ def require_signed_logit(net: Net) -> None:
 def as_labels(labels: Any) -> Any:
     if isinstance(labels, jax.core.Tracer):
         return labels
-    labels = as_numpy(labels)
+    labels = as_numpy(as_array(labels))
     if not (jnp.issubdtype(labels.dtype, np.number) or labels.dtype == bool):
         raise ValueError(f"labels must be numbers or booleans, not {labels.dtype}; map each class to its index")
     if labels.dtype.kind in "iu" and labels.dtype.itemsize > 2:

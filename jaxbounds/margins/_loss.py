@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import usual_promotion
-from jaxbounds.network import Net
+from jaxbounds.network import Shape
 from jaxbounds.tracing import function_digest
 
 _TRIED = 3
+_BROADCASTS = "With {}, each output is compared with every target: reshape the targets to the outputs' shape."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,17 +33,16 @@ class CheckedLoss:
             return self.function(outputs, targets)
 
 
-def checked_loss(net: Net, loss: Callable[..., jax.Array], values: Any) -> CheckedLoss:
-    outputs = jax.ShapeDtypeStruct((_TRIED, *net.output_shape), jnp.result_type(float))
-    targets = jax.ShapeDtypeStruct((_TRIED, *values.shape[1:]), jax.dtypes.canonicalize_dtype(values.dtype))
+def checked_loss(shape: Shape, loss: Callable[..., jax.Array], values: Any) -> CheckedLoss:
+    outputs, targets = _kinds(shape, values)
     given = f"outputs of shape {outputs.shape} and targets of shape {targets.shape}"
     checked = loss if isinstance(loss, CheckedLoss) else CheckedLoss(loss, loss)
     try:
-        shape = getattr(jax.eval_shape(lambda *arrays: checked(*arrays), outputs, targets), "shape", None)
+        found = getattr(jax.eval_shape(lambda *arrays: checked(*arrays), outputs, targets), "shape", None)
     except Exception as error:
         raise ValueError(f"loss failed on {given}: {type(error).__name__}: {error}") from error
-    if shape not in ((_TRIED,), (_TRIED, 1)):
-        raise ValueError(f"loss must give one number for each example, but for {given} it gives shape {shape}")
+    if found not in ((_TRIED,), (_TRIED, 1)):
+        raise ValueError(f"loss must give one number for each example, but for {given} it gives shape {found}")
     # One that closes over a traced value cannot be tried here.
     digest = None
     with contextlib.suppress(ValueError):
@@ -52,20 +52,49 @@ def checked_loss(net: Net, loss: Callable[..., jax.Array], values: Any) -> Check
     if _mixes(checked := CheckedLoss(checked.function, digest), outputs, targets):
         raise ValueError(
             "an example's loss must not depend on the others in its batch; take out the mean or the sum over them"
+            + (f". {_BROADCASTS.format(given)}" if _may_broadcast(outputs, targets) else "")
         )
     return checked
 
 
+def require_no_broadcast(shape: Shape, loss: Callable[..., jax.Array], values: Any) -> None:
+    """For training, where a loss may give the batch's mean, and may compare its examples on purpose."""
+    outputs, targets = _kinds(shape, values)
+    if not _may_broadcast(outputs, targets):
+        return
+
+    def mean(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        return jnp.mean(loss(outputs, targets), keepdims=True).ravel()
+
+    if _mixes(CheckedLoss(mean, function_digest(mean, [outputs, targets])), outputs, targets, means=True):
+        given = f"outputs of shape {outputs.shape} and targets of shape {targets.shape}"
+        raise ValueError(f"an example's loss depends on the others in its batch. {_BROADCASTS.format(given)}")
+
+
+def _kinds(shape: Shape, values: Any) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    outputs = jax.ShapeDtypeStruct((_TRIED, *shape), jnp.result_type(float))
+    return outputs, jax.ShapeDtypeStruct((_TRIED, *values.shape[1:]), jax.dtypes.canonicalize_dtype(values.dtype))
+
+
+def _may_broadcast(outputs: jax.ShapeDtypeStruct, targets: jax.ShapeDtypeStruct) -> bool:
+    return outputs.size == targets.size and outputs.ndim != targets.ndim
+
+
 @functools.lru_cache(maxsize=32)
-def _mixes(loss: CheckedLoss, *kinds: jax.ShapeDtypeStruct) -> bool:
+def _mixes(loss: CheckedLoss, *kinds: jax.ShapeDtypeStruct, means: bool = False) -> bool:
     rng = np.random.default_rng(0)
     arrays = [
         (rng.random(k.shape) * (1 if jnp.issubdtype(k.dtype, jnp.floating) else 2)).astype(k.dtype) for k in kinds
     ]
+    # The targets must differ between the examples, or to mix them up would change nothing.
+    arrays[1][0], arrays[1][1] = 0, 1
 
     def both(*arrays: jax.Array) -> Any:
         return loss(*arrays).ravel(), jax.vmap(lambda *one: loss(*(a[None] for a in one)))(*arrays).ravel()
 
     with jax.ensure_compile_time_eval():
         together, alone = (np.asarray(found, np.float64) for found in jax.jit(both)(*arrays))
+    if means:
+        # The batch's loss may be the examples' mean or their sum.
+        return not np.isclose(together, [alone.mean(), alone.sum()], rtol=1e-3, atol=1e-6, equal_nan=True).any()
     return not np.allclose(together, alone, rtol=2e-2, atol=1e-6, equal_nan=True)

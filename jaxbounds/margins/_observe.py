@@ -8,11 +8,13 @@ import numpy as np
 
 from jaxbounds._base import Params, as_numpy, filtered_jit, is_traced, to_device, xp
 from jaxbounds.margins._accumulators import ACCUMULATORS, OF_EVERY_SAMPLE, Accumulator
-from jaxbounds.margins._labels import Loss, Targets, checked_targets, logits_shape, warn_if_unshifted
+from jaxbounds.margins._copies import marks_of
+from jaxbounds.margins._door import checked_data
+from jaxbounds.margins._labels import Loss, Targets, logits_shape
 from jaxbounds.margins._loss import CheckedLoss
 from jaxbounds.margins._pass import Plan, pass_status, plan_for, score_rows
 from jaxbounds.margins._sample import Sample
-from jaxbounds.network import Examples, Kernels, Leaves, Net, bind, check_net, match_reference
+from jaxbounds.network import Examples, Kernels, Leaves, Net, bind, match_reference
 
 
 def observe(
@@ -25,6 +27,7 @@ def observe(
     batch_size: int | None = None,
     gains: bool = False,
     loss: Loss | None = None,
+    classes: bool = False,
 ) -> Sample:
     """Runs the network over a sample once, and keeps what rates and bounds need of it.
 
@@ -41,8 +44,8 @@ def observe(
       batch_size: Examples in a chunk. By default up to 1,024, fewer if the activations are large.
       gains: Also make a backward pass, which measures how each example's margin depends on each layer's output. The
         rates with `measured=True`, `input_margins` and `all_layer_margins` need it.
-      loss: For regression, a function `(outputs, targets)` that gives a number for each example of a batch. If the
-        targets are class indices, the margins are kept too.
+      loss: For regression, a function `(outputs, targets)` that gives a number for each example of a batch.
+      classes: With `loss`, says that its targets are class labels, so that the margins and the error are kept too.
 
     Returns:
       A `Sample`. A label that is no class, or weights, inputs or logits that are not finite, set its `status`.
@@ -55,9 +58,7 @@ def observe(
       >>> jb.observe(net, params, x, [0, 0]).margins.tolist()
       [2.0, -6.0]
     """
-    x = checked_examples(net, x)
-    targets = checked_targets(net, y, len(x), loss)
-    warn_if_unshifted(x, targets)
+    x, targets = checked_data(net, x, y, loss, classes=classes, norms=True)
     if gains and y is None:
         raise ValueError("gains are those of the margin or the loss, so gains=True needs y")
     plan = plan_for(net, len(x), batch_size, gains=bool(gains))
@@ -66,17 +67,11 @@ def observe(
     return (_sample if is_known else _traced_sample)(*arguments)
 
 
-def checked_examples(net: Net, x: Any) -> Examples:
-    check_net(net)
-    return net._graph.inputs.match(x)
-
-
 def _sample(net: Net, leaves: Leaves, reference: Any, x: Examples, targets: Targets, plan: Plan) -> Sample:
     weights = bind(net, leaves)
     # Any formula may be given the sample later.
-    return sample_of(
-        weights, None if reference is None else weights.reference(reference), x, targets, plan, ACCUMULATORS
-    )
+    base = None if reference is None else weights.reference(reference)
+    return sample_of(weights, base, x, targets, plan, ACCUMULATORS, marks=marks_of(x))
 
 
 _traced_sample = filtered_jit(_sample)
@@ -91,6 +86,7 @@ def sample_of(
     plan: Plan,
     asked: Collection[Accumulator],
     earlier: Sample | None = None,
+    marks: jax.Array | None = None,
 ) -> Sample:
     """`observe` for checked arguments, with the accumulators `asked`. An `earlier` sample of `x` lends its inputs'."""
     net, known = weights.net, dict[str, Any]()
@@ -106,6 +102,8 @@ def sample_of(
         losses,
         pass_status(weights, x, targets, scores, plan),
         targets.counted,
+        targets.indices,
+        marks,
         scores.slopes,
         known | totals,
         weights.fingerprint,

@@ -36,6 +36,8 @@ _CHUNK_ENTRIES = (2**22, 2**24)
 # A backward pass keeps about a third of what the nodes give.
 _KEPT_ENTRIES = 2**28
 _LARGEST_CHUNK = 1024
+# Each call takes its scratch memory from the system anew, which for a large model adds a quarter to one chunk's time.
+_LARGE_MODEL, _MOST_TURNS = 2**24, 16
 # NumPy takes the norms of so many entries sooner than a program for them is compiled.
 _MOST_ENTRIES_FOR_THE_HOST = 2**20
 
@@ -50,6 +52,7 @@ class Plan(NamedTuple):
       classes: Whether to keep the predicted classes.
       accumulators: What is gathered.
       mesh: The devices that share the examples.
+      turns: How many chunks one call of the program takes, one after another.
     """
 
     chunk: int
@@ -58,6 +61,7 @@ class Plan(NamedTuple):
     classes: bool = False
     accumulators: tuple[Accumulator, ...] = ()
     mesh: Mesh | None = None
+    turns: int = 1
 
 
 def largest_chunk(net: Net, batch_size: int | None, *, gains: bool = False) -> int:
@@ -71,18 +75,27 @@ def largest_chunk(net: Net, batch_size: int | None, *, gains: bool = False) -> i
 
 def plan_for(net: Net, examples: int, batch_size: int | None, *, gains: bool = False, mesh: Mesh | None = None) -> Plan:
     share = math.ceil(examples / (mesh.size if mesh else 1))
-    return Plan(even_size(share, largest_chunk(net, batch_size, gains=gains)), pairs_for(examples), gains, mesh=mesh)
+    is_large = mesh is None and sum(layer.parameter_count for layer in net._graph.layers) > _LARGE_MODEL
+    largest = largest_chunk(net, batch_size, gains=gains)
+    of_call = even_size(share, largest * (_MOST_TURNS if is_large else 1))
+    chunk = even_size(of_call, largest)
+    return Plan(chunk, pairs_for(examples), gains, mesh=mesh, turns=math.ceil(of_call / chunk))
 
 
 @filtered_jit
-def _score_chunk(weights: Kernels, x: Examples, targets: Targets, gains: bool, classes: bool, norms: bool) -> Any:
+def _score_chunk(
+    weights: Kernels, x: Examples, targets: Targets, gains: bool, classes: bool, norms: bool, turns: int = 1
+) -> Any:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def score(weights: Kernels, x: Examples, targets: Targets) -> tuple[Scores, Reads]:
         each = jax.vmap(functools.partial(score_example, weights, gains=gains, classes=classes))
         return (with_plain_convolutions(each) if gains else each)(x, targets)
 
-    scores, reads = score(weights, x, targets)
-    return scores, reads if norms else None
+    def visit(chunk: tuple[Examples, Targets], _: Any) -> Folded:
+        scores, reads = score(weights, *chunk)
+        return Folded((scores, reads if norms else None))
+
+    return fold(visit, (x, targets), len(x) // turns, traced=True).rows
 
 
 def _layer_figures(reads: Reads, counted: jax.Array) -> dict[str, jax.Array]:
@@ -110,22 +123,23 @@ def score_rows(
     of_inputs = tuple(each for each in plan.accumulators if each.of_inputs)
     summed = {each.name for each in plan.accumulators if each.power is None}
     is_small = len(x) * entries_of(x) <= _MOST_ENTRIES_FOR_THE_HOST and plan.mesh is None
-    score = _scorer(weights, plan.mesh)
+    score, turns = _scorer(weights, plan.mesh), 1 if weights.is_traced else plan.turns
     at_reference = reference and REFERENCE_HIDDEN in plan.accumulators and _scorer(reference, plan.mesh)
 
     def visit(chunk: tuple[Examples, Targets], counted: jax.Array) -> Folded:
         x, targets = chunk
         x = x if is_small else jax.device_put(x)
         counted = counted if targets.counted is None else counted & targets.counted
-        scores, reads = score(x, targets, plan.gains, plan.classes, ACTIVATIONS in plan.accumulators)
-        found = (input_figures if is_small else _compiled_input_figures)(of_inputs, x, counted) if of_inputs else {}
+        scores, reads = score(x, targets, plan.gains, plan.classes, ACTIVATIONS in plan.accumulators, turns)
+        figures = input_figures if is_small else _compiled_input_figures
+        found = figures(of_inputs, x, counted, targets.padding) if of_inputs else {}
         found |= _layer_figures(reads, counted) if reads else {}
         if at_reference:
-            reads = at_reference(x, targets, False, False, True)[1]
+            reads = at_reference(x, targets, False, False, True, turns)[1]
             found[REFERENCE_HIDDEN.name] = _layer_figures(reads, counted)[ACTIVATIONS.name]
         return Folded(scores, {name: found.pop(name) for name in summed}, found)
 
-    scores, sums, parts = fold(visit, (x, targets), plan.chunk, traced=weights.is_traced, mesh=plan.mesh)
+    scores, sums, parts = fold(visit, (x, targets), plan.chunk * turns, traced=weights.is_traced, mesh=plan.mesh)
     return scores, sums | merged([each for each in plan.accumulators if each.name in parts], parts)
 
 

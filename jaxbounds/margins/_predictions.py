@@ -1,5 +1,7 @@
 """What a net predicts on inputs without labels, and how often two nets differ."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,11 +22,15 @@ from jaxbounds._base import (
     fold,
     is_traced,
     on_host_if_known,
+    precise,
     to_device,
+    xp,
 )
+from jaxbounds.margins._door import checked_data, checked_examples
 from jaxbounds.margins._example import UNDECIDED, classes_of
-from jaxbounds.margins._labels import Targets, checked_targets, logits_shape
-from jaxbounds.margins._observe import checked_examples
+from jaxbounds.margins._labels import Targets, logits_shape
+from jaxbounds.margins._operators import counted_mean
+from jaxbounds.margins._padding import find_padding
 from jaxbounds.margins._pass import Plan, pass_status, plan_for, score_rows
 from jaxbounds.network import Examples, Leaves, Net, bind, entries_of
 
@@ -66,13 +72,22 @@ def noisy_predictions(net: Net, mean: Params, scale: Params, x: Any, rows: np.nd
 
     `rows` holds indices of examples, [draws, examples in a draw]. Each of its rows gets weights of its own.
     """
+    return over_draws(net, mean, scale, x, rows, key, lambda classes, _: classes)
+
+
+def over_draws(
+    net: Net, mean: Params, scale: Params, x: Any, rows: np.ndarray, key: jax.Array, kept: Callable[[Any, Any], Any]
+) -> np.ndarray:
+    """`kept(classes, rows)` of `noisy_predictions`, a block of draws at a time."""
     x, (mean, scale) = checked_examples(net, x), map(net._graph.layout.match, (mean, scale))
     mean, scale = jax.device_put((mean, scale))
-    size = even_size(len(rows), _BLOCK_ENTRIES // (rows.shape[1] * entries_of(x)))
+    size = even_size(
+        len(rows), _BLOCK_ENTRIES // (rows.shape[1] * max(entries_of(x), math.prod(logits_shape(net)[:-1])))
+    )
     keys = jax.random.split(key, len(rows))
 
     def visit(draws: np.ndarray, _: Any) -> Folded:
-        return Folded(_noisy_classes(net, mean, scale, x[rows[draws]], keys[draws]))
+        return Folded(kept(np.asarray(_noisy_classes(net, mean, scale, x[rows[draws]], keys[draws])), rows[draws]))
 
     return fold(visit, np.arange(len(rows)), size).rows
 
@@ -81,7 +96,20 @@ def class_labels(net: Net, x: Any, y: Any) -> np.ndarray:
     """Checks labels against the net and the inputs. Gives class indices: −100 where none counts, −1 for no class."""
     if y is None:
         raise ValueError("this needs the labels y")
-    return np.asarray(checked_targets(net, y, len(checked_examples(net, x))).indices)
+    return np.asarray(checked_data(net, x, y)[1].indices)
+
+
+def unmasked(net: Net, x: Any) -> Any:
+    """For a model of sequences, the output positions that it does not mask; None if that is all of them."""
+    graph = net._graph
+    masked = find_padding(net, checked_examples(net, x)).outputs if graph.masks and graph.masks.shut else None
+    return None if masked is None else ~masked
+
+
+def differing_shares(ours: Any, theirs: Any, counted: Any) -> jax.Array:
+    """For each example, the share of its `counted` positions at which two nets differ; NaN if it has none."""
+    differs = precise(((ours != theirs) | (ours == UNDECIDED)).reshape(len(ours), -1).astype(np.float32))
+    return differs.mean(1) if counted is None else counted_mean(differs, counted.reshape(differs.shape), 1)
 
 
 def disagreement(
@@ -90,8 +118,8 @@ def disagreement(
     """Estimates the test error without labels: the share of inputs on which two runs predict different classes.
 
     Train both alike, with different seeds, and give inputs that neither was trained on. A tie counts as a difference,
-    and a sequence counts with the share of its positions that differ. `evaluate(..., unlabelled=x)` gives it for each
-    row of a table.
+    and a sequence counts with the share of its positions that differ, padding apart. `evaluate(..., unlabelled=x)`
+    gives it for each row of a table.
 
     Args:
       params: One run's parameters.
@@ -116,12 +144,12 @@ def disagreement(
     theirs, their_status = predictions(other_net or net, other, x, batch_size=batch_size)
     if logits_shape(net) != logits_shape(other_net or net):
         raise UnsupportedError("the two nets have outputs of different shapes, so their classes cannot be compared")
-    return _disagreement(ours, theirs, status, their_status)
+    return _disagreement(ours, theirs, unmasked(net, x), status, their_status)
 
 
 @on_host_if_known
-def _disagreement(ours: jax.Array, theirs: jax.Array, *statuses: jax.Array) -> Estimate:
-    each = ((ours != theirs) | (ours == UNDECIDED)).reshape(len(ours), -1).astype(np.float32).mean(1)
+def _disagreement(ours: jax.Array, theirs: jax.Array, counted: Any, *statuses: jax.Array) -> Estimate:
+    each = differing_shares(ours, theirs, counted)
     claim = Claim("disagreement", "Jiang, Nagarajan, Baek, Kolter 2022", "restated")
-    terms = {"standard_error": each.std() / len(each) ** 0.5}
-    return Estimate(each.mean(), statuses[0], terms, claim)._flagged(statuses[1])
+    terms = {"standard_error": xp.nanstd(each) / xp.sum(~xp.isnan(each)).astype(each.dtype) ** 0.5}
+    return Estimate(xp.nanmean(each), statuses[0], terms, claim)._flagged(statuses[1])

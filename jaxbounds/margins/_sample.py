@@ -55,6 +55,8 @@ class Sample(Printable):
     losses: jax.Array | None
     status: jax.Array
     _counted: jax.Array | None
+    _labels: jax.Array | None
+    _marks: jax.Array | None
     _slopes: Slopes | None
     _totals: dict[str, jax.Array]
     _fingerprint: Any

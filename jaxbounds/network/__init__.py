@@ -3,8 +3,9 @@
 from jaxbounds.network._access import arrays_of, layers_of, leaves_of, paths_of, tree_of, with_arrays
 from jaxbounds.network._alike import figures, known_call
 from jaxbounds.network._arithmetic import Activation, Add, Bias, Mask, Scale, Shift
+from jaxbounds.network._fingerprint import hashes_by_example
 from jaxbounds.network._gains import gains, log_radii
-from jaxbounds.network._graph import Graph, Node, Original
+from jaxbounds.network._graph import Graph, Masks, Node, Original
 from jaxbounds.network._inputs import Examples, Inputs, as_rows, entries_of, input_tree, named_inputs
 from jaxbounds.network._kernels import IDENTITY, Kernels, bind, match_reference
 from jaxbounds.network._layer import GraphLayer

@@ -1,5 +1,6 @@
 """A hash of arrays' bits. Integer sums make it the same on the host and in any program on any device."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,13 +20,23 @@ def hash_of(arrays: Sequence[Any], seed: int) -> jax.Array:
     return xp.asarray(_in_order(hashes) ^ np.uint32(seed))
 
 
+def hashes_by_example(x: Any) -> jax.Array:
+    """An odd number for each example of a pytree of arrays. Equal examples get the same one, whatever their types."""
+    rows = [scramble(_by_row(xp.asarray(array.reshape(len(array), -1), np.float32))) for array in jax.tree.leaves(x)]
+    return functools.reduce(lambda before, hashes: scramble(before) + hashes, rows) | np.uint32(1)
+
+
 def _hash(array: Any) -> Any:
     """Row by row, since that keeps the shards of a matrix apart."""
+    return _in_order(_by_row(array))
+
+
+def _by_row(array: Any) -> Any:
     bits = array if array.dtype == np.uint32 else stop_gradient(xp.asarray(array, np.float32)).view(np.uint32)
     rows = bits.reshape(math.prod(bits.shape[:-1]), math.prod(bits.shape[-1:]))
     odd = (scramble(np.arange(1, rows.shape[1] + 1, dtype=np.uint32)) | np.uint32(1))[None]
     pieces = [rows] if any_in_jax([rows]) else np.array_split(rows, 1 + rows.size // _ENTRIES_IN_CACHE)
-    return _in_order(xp.concatenate([_folded(_folded(piece) * odd).sum(1, dtype=np.uint32) for piece in pieces]))
+    return xp.concatenate([_folded(_folded(piece) * odd).sum(1, dtype=np.uint32) for piece in pieces])
 
 
 def _folded(bits: Any) -> Any:

@@ -15,7 +15,7 @@ from jaxbounds.network._inputs import Examples, Inputs
 from jaxbounds.network._layer import GraphLayer
 from jaxbounds.network._layout import Layout, Leaves
 from jaxbounds.network._operations import Affine, Opaque, Operation, Reshape, Shape
-from jaxbounds.network._program import Value, compute
+from jaxbounds.network._program import Value, compute, steps_behind
 from jaxbounds.network._walk import walk
 
 
@@ -54,6 +54,21 @@ class Original:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Masks:
+    """What the model makes of its inputs with no weights, and then applies to its activations.
+
+    Both functions take the arrays of a batch of one example.
+
+    Attributes:
+      arrays: Gives all such arrays.
+      shut: Gives, for each position of the outputs, whether one of those arrays shuts it off. None if none can.
+    """
+
+    arrays: Callable[[Sequence[jax.Array]], list[jax.Array]]
+    shut: Callable[[Sequence[jax.Array]], jax.Array] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """What a `Net` holds.
 
@@ -62,7 +77,9 @@ class Graph:
       arguments: The weight program's value for each leaf of `layout.used`.
       statistics: The paths of batch norm's means and variances among the parameters.
       frozen_statistics: Batch statistics are constants of the model, so a reference cannot bring its own.
+      masks: None if the model has nothing that could be one.
       proved_norms: Upper bounds of norms cover the worst case of rounding.
+      trusts_labels: The user vouches for labels that repeat the inputs, or that stand at masked positions.
     """
 
     nodes: tuple[Node, ...]
@@ -74,7 +91,9 @@ class Graph:
     statistics: frozenset[str]
     inputs: Inputs
     original: Original
-    proved_norms: bool = False
+    masks: Masks | None
+    proved_norms: bool = True
+    trusts_labels: bool = False
 
     @functools.cached_property
     def weight_values(self) -> tuple[Value, ...]:
@@ -86,6 +105,23 @@ class Graph:
     def other_values(self) -> tuple[Value, ...]:
         """Those that the operations between the layers read."""
         return tuple(dict.fromkeys(value for node in self.nodes for value in node.operation.reads))
+
+    @functools.cached_property
+    def trained_values(self) -> frozenset[Value]:
+        """Those of the weight program behind all but a frozen encoder: the part that no trainable leaf reaches."""
+        reached, found = set[int](), set[Value]()
+        for index, node in enumerate(self.nodes):
+            layer = None if node.layer is None else self.layers[node.layer]
+            read = [*node.operation.reads, *(filter(None, (layer.kernel, layer.bias)) if layer else ())]
+            if not reached.isdisjoint(node.inputs) or any(value.leaves & self.layout.trainable for value in read):
+                reached.add(index)
+                found.update(read)
+        return frozenset([*found, *(value for step in steps_behind(found) for value in step.inputs)])
+
+    @property
+    def holds_trained_state(self) -> bool:
+        """Whether, beyond a frozen encoder, the model reads batch statistics or module state that is not in params."""
+        return any(value.learned and not value.leaves for value in self.trained_values)
 
     @property
     def frozen_layers(self) -> list[str]:

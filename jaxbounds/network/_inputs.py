@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import check_shape, differences, floating, path_name, xp
+from jaxbounds._base import as_array, check_shape, differences, floating, path_name, would_wrap, xp
 
 
 @jax.tree_util.register_dataclass
@@ -50,7 +50,7 @@ def input_tree(x: Any) -> Any:
     def convert(part: Any) -> Any:
         if isinstance(part, Mapping):
             return input_tree(dict(part))
-        return part if isinstance(part, jax.Array | jax.ShapeDtypeStruct | np.ndarray) else np.asarray(part)
+        return as_array(part)
 
     return jax.tree.map(convert, x, is_leaf=is_leaf)
 
@@ -62,6 +62,11 @@ def named_inputs(x: Any) -> dict[str, Any]:
         real = jnp.issubdtype(array.dtype, jnp.number) and not jnp.issubdtype(array.dtype, jnp.complexfloating)
         if not real and array.dtype != bool:
             raise ValueError(f"{_called(path)} must hold real numbers, not {array.dtype}")
+        if would_wrap(array):
+            raise ValueError(
+                f"{_called(path)} holds whole numbers beyond 32 bits, which JAX would wrap round to others; convert "
+                "them to floats"
+            )
         if not array.shape:
             raise ValueError(f"{_called(path)} must be an array of numbers with a leading batch axis, not one number")
     if len({array.shape[0] for array in arrays.values()}) != 1:
@@ -102,7 +107,7 @@ class Inputs:
         if isinstance(x, Bundle):
             return x
         is_stack = self.is_array and isinstance(x, list | tuple)
-        given = named_inputs(np.asarray(x) if is_stack else input_tree(x))
+        given = named_inputs(np.asarray(list(map(as_array, x))) if is_stack else input_tree(x))
         if self.is_array and "" not in given:
             raise ValueError(f"x holds {', '.join(given)}, but the net was traced with one array; trace again")
         missing, extra = [p for p in self.kinds if p not in given], [p for p in given if p not in self.kinds]

@@ -43,9 +43,19 @@ class GraphLayer:
         return math.prod(self.kernel.shape[:-1])
 
     @property
+    def matrices(self) -> tuple[int, int, int]:
+        """Its groups or experts, and the inputs and outputs of each one's matrix."""
+        return self.operator.groups, self.fan_in, self.outputs // self.operator.groups
+
+    @property
     def positions(self) -> int:
         """At how many positions of one example the filter matrix is applied."""
         return math.prod(self.output_shape) // self.outputs
+
+    @property
+    def rows(self) -> Shape:
+        """The shape of a number for each position that it reads."""
+        return self.operator.rows(self.input_shape)
 
     @property
     def parameter_count(self) -> int:

@@ -1,14 +1,14 @@
 """The parameter tree that a net was traced with, and matching other trees against it."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbounds._base import Params, align_paths, differences, named_leaves, replace_leaves
+from jaxbounds._base import Params, align_paths, as_array, differences, named_leaves, replace_leaves
 
 
 @jax.tree_util.register_dataclass
@@ -31,13 +31,13 @@ class Layout:
       used: The type of each leaf that the network reads.
       unused: The paths of the others.
       template: The tree itself, with shapes in place of its arrays.
-      module: Returns the NNX module that was traced, while it lives, and otherwise None.
+      trainable: The paths of those that training moves, by the framework's word and by the derivative.
     """
 
     used: Mapping[str, jax.ShapeDtypeStruct]
     unused: tuple[str, ...]
     template: Params
-    module: Callable[[], Any]
+    trainable: frozenset[str]
 
     def paths_in(self, given: Collection[str]) -> dict[str, str]:
         """For each of the network's paths, what it is called among `given`."""
@@ -79,7 +79,7 @@ def _checked(leaf: Any, kind: jax.ShapeDtypeStruct, name: str, role: str) -> Any
     if type(leaf) in (np.ndarray, float) or isinstance(leaf, np.generic):
         leaf = np.asarray(leaf, jnp.result_type(leaf))
     elif not isinstance(leaf, jax.Array):
-        leaf = jnp.asarray(leaf)
+        leaf = jnp.asarray(as_array(leaf))
     if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
         raise ValueError(f"{role} leaf '{name}' is complex; only real weights are supported")
     return leaf

@@ -93,6 +93,18 @@ class Operator(abc.ABC):
         """The shape in which one number for each channel broadcasts against an input or output of this shape."""
         return (*[1] * (len(shape) - 1), shape[-1])
 
+    def rows(self, shape: Shape) -> Shape:
+        """The same for one number for each position of an input."""
+        return tuple(size if channels == 1 else 1 for size, channels in zip(shape, self.channels(shape), strict=True))
+
+    def spread_rows(self, rows: jax.Array) -> jax.Array:
+        """For each position of the output, the sum over those of the input that it reads."""
+        return rows
+
+    def without_rows(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        """An input that has nothing at these positions."""
+        return jnp.where(rows, 0, x)
+
     def spectrum(self, kernel: jax.Array) -> jax.Array:
         """The filter matrix's descending singular values."""
         return singular_values(filter_matrix(kernel))
@@ -101,10 +113,6 @@ class Operator(abc.ABC):
         """For each weight, the entry of the input channel that it reads."""
         by_group = by_channel.reshape(self.groups, -1).T
         return xp.broadcast_to(xp.repeat(by_group, kernel_shape[-1] // self.groups, 1), kernel_shape)
-
-    def on_every_patch(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
-        """Every filter's output on every patch, with the filters along the last axis."""
-        return self.apply(kernel, x)
 
     def log_paths(self, kernel: jax.Array, p: Any, logs: jax.Array) -> jax.Array:
         """ln of the output of the kernel |kernel|^p, from the logarithms of an input that is not negative."""
@@ -178,7 +186,16 @@ class Embedding(Dense):
         return math.prod(shape) * kernel_shape[0]
 
     def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return jnp.ones((), x.dtype), jnp.full((), x.size, x.dtype), jnp.ones((), x.dtype)
+        return jnp.ones((), x.dtype), jnp.sum(x >= 0, dtype=x.dtype), jnp.ones((), x.dtype)
+
+    def rows(self, shape: Shape) -> Shape:
+        return shape
+
+    def spread_rows(self, rows: jax.Array) -> jax.Array:
+        return rows[..., None]
+
+    def without_rows(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        return jnp.where(rows, -1, abs(x))
 
     def on_vectors(self) -> Operator:
         return Dense()
@@ -221,16 +238,15 @@ class Conv(Operator):
             return host_conv_norm(kernel, geometry, upper=upper, proved=proved)  # type: ignore[arg-type, return-value]
         return operator_norm_upper(kernel, geometry, proved=proved) if upper else operator_norm(kernel, geometry)
 
-    def on_every_patch(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
-        by_group = jnp.moveaxis(x.reshape(*x.shape[:-1], self.groups, -1), -2, 0)
-        ungrouped = dataclasses.replace(self.geometry, groups=1)
-        return ungrouped.apply(kernel, by_group.reshape(-1, *by_group.shape[2:]))
-
     def read_squares(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         scale, squares = _scaled_squares(x)
         energy = squares.reshape(*x.shape[:-1], self.groups, -1).sum(-1)
-        patches = self.on_every_patch(jnp.ones((*self.geometry.kernel_shape, 1, 1), x.dtype), energy)
-        return scale, energy.sum(), patches.max()
+        by_group = jnp.moveaxis(energy, -1, 0).reshape(-1, *energy.shape[1:-1], 1)
+        return scale, energy.sum(), self.spread_rows(by_group).max()
+
+    def spread_rows(self, rows: jax.Array) -> jax.Array:
+        ones = jnp.ones((*self.geometry.kernel_shape, 1, 1), rows.dtype)
+        return dataclasses.replace(self.geometry, groups=1).apply(ones, rows)
 
     def identity(self, shape: Shape) -> np.ndarray:
         *taps, inputs, outputs = shape

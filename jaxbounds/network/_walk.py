@@ -39,7 +39,8 @@ def walk(
     through_layer: Callable[..., tuple[jax.Array, Any]] = _apply_layer,
     through: Callable[..., jax.Array] = _apply_operation,
     *,
-    extras: jax.Array | None = None,
+    extras: Any = None,
+    differentiated: bool = False,
     loops: bool = False,
 ) -> tuple[jax.Array, Any]:
     """Carries `x` from the input to the last node.
@@ -51,13 +52,14 @@ def walk(
       through_layer: From a layer, its kernel, its bias, its extra and what it reads, to its output and a record.
         In a loop it is given the first copy's layer.
       through: From any other node, what it reads and the weights that it reads, to its output.
-      extras: A number for each layer, for a pass that is differentiated with respect to them.
+      extras: A pytree of arrays with an entry for each layer.
+      differentiated: Whether a backward pass follows.
       loops: Run repeated blocks as loops. The records must then be alike, and are stacked.
 
     Returns:
       The last node's array, and each layer's record.
     """
-    records, done, differentiated = [], {0: x}, extras is not None
+    records, done = [], {0: x}
 
     def between(index: int, outputs: Mapping[int, Any]) -> jax.Array:
         node = graph.nodes[index]
@@ -84,8 +86,8 @@ def walk(
         layer = graph.layers[index]
         return weights[layer.kernel], layer.bias and weights[layer.bias]
 
-    def extra(place: int | slice) -> jax.Array | None:
-        return None if extras is None else extras[place]
+    def extra(place: int | slice) -> Any:
+        return jax.tree.map(lambda array: array[place], extras)
 
     for nodes, repeats in blocks(graph, differentiated) if loops else [Block(range(1, len(graph.nodes)), 1)]:
         layers = {layer.node: index for index, layer in enumerate(graph.layers) if layer.node in nodes}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxbounds.ranking._rows import gap_kind, measure_names, tidy
+from jaxbounds.ranking._rows import from_test_data, gap_kind, measure_names, tidy
 from jaxbounds.ranking._scores import rank_measures
 from jaxbounds.tables import is_ok
 
@@ -24,7 +24,7 @@ def rank_last_steps(table: "pd.DataFrame", hyperparameters: Any = None, gap: str
     import pandas as pd
 
     hyperparameters = table.attrs.get("hyperparameters", ()) if hyperparameters is None else hyperparameters
-    from_test = table.attrs.get("from_test_data", ["test_error", "test_loss", "bounds.holdout"])
+    from_test = [name for name in from_test_data(table) if name in table]
     table = tidy(table)
     table = table.assign(**{name: table.get(name, value) for name, value in (("step", None), ("status", "ok"))})
     table = table if "run" in table else table.assign(run=table.index.astype(str))
@@ -38,7 +38,7 @@ def rank_last_steps(table: "pd.DataFrame", hyperparameters: Any = None, gap: str
     if len(last) < 2:
         raise ValueError(f"a ranking needs two runs whose last step is trained and sound, not {len(last)}.")
     held = hyperparameters if isinstance(hyperparameters, list | tuple) else [hyperparameters]
-    names = [name for name in measure_names(last, None, held) if name not in from_test]
+    names = measure_names(last, None, held)
     scores = rank_measures(last, hyperparameters=hyperparameters, columns=names, gap=gap)
     runs = max(len(last), table["run"].nunique())
     note = (

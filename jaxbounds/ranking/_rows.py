@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbounds._base import checked_choice, listed
-from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, is_ok, is_result, is_settings_source, numbers, settings_by_run
+from jaxbounds.tables import (
+    DELTA_COLUMN,
+    FIXED_COLUMNS,
+    LOSS_COLUMNS,
+    is_ok,
+    is_result,
+    is_settings_source,
+    merged_rows,
+    numbers,
+    records,
+    settings_by_run,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,7 +43,22 @@ def tidy(table: "pd.DataFrame") -> "pd.DataFrame":
     for name in [name for name in rows if rows[name].dtype.kind == "O"]:
         cells = [_stripped(cell) for cell in rows[name].astype(object).where(rows[name].notna(), None)]
         rows[name] = np.array(numbers(name, cells), np.float64) if is_result(name) else rows[name].map(_stripped)
-    return rows
+    return _each_checkpoint_once(rows) if "checkpoint" in rows and rows["checkpoint"].notna().all() else rows
+
+
+def _each_checkpoint_once(rows: "pd.DataFrame") -> "pd.DataFrame":
+    """Concatenated tables may hold one checkpoint twice, which would count as two runs."""
+    results = [name for name in rows if name == "checkpoint" or is_result(name)]
+    merged = merged_rows(records(rows[results]))
+    if len(merged) == len(rows):
+        return rows
+    cells = {name: np.array([row[name] for row in merged.values()], np.float64) for name in results if is_result(name)}
+    return rows.iloc[list(merged)].reset_index(drop=True).assign(**cells)
+
+
+def from_test_data(table: "pd.DataFrame") -> list[str]:
+    """The columns that are made from the test set, and so order the gap without predicting it."""
+    return list(dict.fromkeys([*table.attrs.get("from_test_data", ()), "test_error", "test_loss", "bounds.holdout"]))
 
 
 def gap_kind(rows: "pd.DataFrame", asked: str | None) -> str:
@@ -88,7 +114,11 @@ def settings_of(rows: "pd.DataFrame", hyperparameters: Any) -> dict[str, "pd.Ser
     else:
         frame = rows[_existing(rows, hyperparameters)]
     # Lists, such as hidden sizes, cannot be hashed. A missing value is a setting like any other.
-    return {name: frame[name].map(lambda cell: repr(cell) if isinstance(cell, list | dict) else cell) for name in frame}
+    return {name: frame[name].map(_setting) for name in frame}
+
+
+def _setting(cell: Any) -> Any:
+    return repr(cell) if isinstance(cell, list | dict) else cell.casefold() if isinstance(cell, str) else cell
 
 
 def _existing(rows: "pd.DataFrame", names: Any) -> list[str]:
@@ -102,7 +132,8 @@ def measure_names(rows: "pd.DataFrame", columns: Sequence[str] | None, hyperpara
     numeric = rows.select_dtypes("number").columns
     if columns is None:
         losses = LOSS_COLUMNS if "test_loss" in rows else ()
-        names = [name for name in numeric if name not in (*FIXED_COLUMNS, *losses, "format_version", *hyperparameters)]
+        others = *FIXED_COLUMNS, *losses, DELTA_COLUMN, "format_version", *hyperparameters, *from_test_data(rows)
+        names = [name for name in numeric if name not in others]
     else:
         names = _existing(rows, columns)
     if text := [name for name in names if name not in numeric]:

@@ -39,12 +39,13 @@ def rank_measures(
     Rows whose status is not "ok", in any case, are left out, as is a NaN from its own column.
 
     Args:
-      table: The result of `evaluate` with test data, or several of them concatenated.
+      table: The result of `evaluate` with test data, or several of them concatenated. A checkpoint counts once.
       hyperparameters: The names of the table's columns that hold them, or a mapping such as
         `{"run_a": {"lr": 0.1, "width": 64}, …}` by run or by the name of its folder; leave the seed out of
         those. Or a CSV or JSON file with a column `run`, or "names" for runs called like `lr0.1_width64`; from those
         two a `seed` is dropped.
-      columns: Those to score. By default every numeric one but errors, losses, margin, step and hyperparameters.
+      columns: Those to score. By default every numeric one but errors, losses, margin, step, hyperparameters, and
+        those that are made from the test set, such as `bounds.holdout`.
       min_gap_difference: The sign error counts only pairs whose gaps differ by more than this.
       resamples: How often the runs are drawn with replacement, each with all its rows. 0 gives no intervals.
       confidence: The coverage of the intervals. Few runs give a wide one, even if they are in perfect order.

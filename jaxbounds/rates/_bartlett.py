@@ -93,7 +93,9 @@ def normalized_margins(
 ) -> jax.Array:
     """Each margin divided by R·‖X‖/n, which makes margins comparable between networks and data sets.
 
-    R is `measures.spectral_complexity`, with the same `reference` and `entrywise`. Mark: printed.
+    R is `measures.spectral_complexity`, with the same `reference` and `entrywise`. Mark: printed for a dense chain,
+    derived otherwise. A convolution counts with the norm of its kernel, where the paper takes that of the matrix which
+    it unrolls to, so these margins are larger than the paper's.
 
     Returns:
       One number an example; all are NaN if the weights or the sample are flagged. Where R is 0, as at the

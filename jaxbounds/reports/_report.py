@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxbounds._io import local_path
+from jaxbounds._io import local_path, replace_whole, require_ours
 from jaxbounds.reports._answer import answer
 from jaxbounds.reports._html import figure_of, image, table_of, tag
-from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, is_ok, read_table
+from jaxbounds.tables import DELTA_COLUMN, FIXED_COLUMNS, LOSS_COLUMNS, is_ok, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MAX_CURVES = 6
+_TITLE = "<title>jaxbounds report</title>"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 70em;
   margin: 2em auto; padding: 0 1em; }
@@ -35,7 +36,7 @@ def report(table: Any, path: str | os.PathLike[str], *, hyperparameters: Any = N
 
     Args:
       table: The result of `evaluate`, several of them concatenated, or the path of a saved one.
-      path: The file to write, which must end in `.html`.
+      path: The file to write, which must end in `.html`. An earlier report is replaced, but no other file.
       hyperparameters: As for `rank_measures`. By default those that `evaluate` was given.
       gap: As for `rank_measures`.
 
@@ -57,6 +58,7 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     found = local_path(path, "a report is written to a disk")
     if found.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"a report must end in .html, not '{found.name}'")
+    require_ours(found, _TITLE)
     found.parent.mkdir(parents=True, exist_ok=True)
     return found
 
@@ -75,7 +77,7 @@ def write_report(
     found, skipped = checked_path(path), table.attrs.get("skipped", {})
     flagged = sum(not is_ok(status) for status in table.get("status", ()))
     parts = [
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>jaxbounds report</title>',
+        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">{_TITLE}',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style></head><body>',
         tag("h1", "jaxbounds report"),
         *answer(table, hyperparameters, gap),
@@ -87,7 +89,7 @@ def write_report(
         *([tag("h2", "Columns left out"), table_of(["column", "reason"], skipped.items())] if skipped else []),
         "</body></html>\n",
     ]
-    found.write_text("\n".join(parts), encoding="utf-8")
+    replace_whole(found, "\n".join(parts).encode())
 
 
 def _curves(table: "pd.DataFrame") -> Iterator[str]:
@@ -102,7 +104,8 @@ def _curves(table: "pd.DataFrame") -> Iterator[str]:
     errors = [name for name in usable if name.endswith("_error")] or [name for name in usable if name in LOSS_COLUMNS]
     usual = ("measures.lipschitz", "measures.spectral_complexity", "rates.spectral_margin", "bounds.spectral_margin")
     others = sorted(
-        (name for name in usable if name not in (*FIXED_COLUMNS, *LOSS_COLUMNS)), key=lambda name: name not in usual
+        (name for name in usable if name not in (*FIXED_COLUMNS, *LOSS_COLUMNS, DELTA_COLUMN)),
+        key=lambda name: name not in usual,
     )
     names = [*errors, *others][:_MAX_CURVES]
     rows = (len(names) + 1) // 2

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,10 +15,19 @@ from jaxbounds.extend import Weights
 from jaxbounds.margins import ACCUMULATORS, Accumulator
 
 # What a column's function is given if it names it.
-_OFFERED = ("x", "y", "key", "reference", "margin", "delta", "loss")
+_OFFERED = ("x", "y", "key", "reference", "margin", "delta", "loss", "trust_reference")
 
-Cell = tuple[Any, Any, Any]
-"""A number, the logarithm of another to be added to it in float64, and a status."""
+
+class Cell(NamedTuple):
+    """A number, the logarithm of another to be added to it in float64, and a status."""
+
+    plain: Any
+    log: Any
+    status: Any
+
+
+class BoundCell(Cell):
+    """That of a `Bound`."""
 
 
 @jax.tree_util.register_dataclass
@@ -108,9 +117,9 @@ class Column:
             error.add_note(f"Column '{self.name}' runs under jit: write it with jax.numpy, and without float() or if.")
             raise
         found: dict[str, Cell] = collections.OrderedDict()
-        for name, (plain, log, status) in _cells(self.name, result, weights):
+        for name, cell in _cells(self.name, result, weights):
             require_new(name, found)
-            found[name] = plain, log, status & ~int(Status.UNDEFINED) if self.may_be_empty else status
+            found[name] = cell._replace(status=cell.status & ~int(Status.UNDEFINED)) if self.may_be_empty else cell
         return found
 
 
@@ -134,13 +143,13 @@ def _cells(name: str, result: Any, weights: Weights) -> Iterator[tuple[str, Cell
         return
     cell: Cell
     if isinstance(result, Bound):
-        cell = result.empirical_risk, result.log_gap, result.status
+        cell = BoundCell(result.empirical_risk, result.log_gap, result.status)
     elif isinstance(result, Measure):
-        cell = xp.minimum(result.value, 0), xp.where(result.value < 0, -np.inf, result.log_value), result.status
+        cell = Cell(xp.minimum(result.value, 0), xp.where(result.value < 0, -np.inf, result.log_value), result.status)
     else:
         value, status = (result.value, result.status) if isinstance(result, Result) else (result, 0)
         try:
-            cell = _numbers(value), np.float32(-np.inf), weights._kernels.status | status
+            cell = Cell(_numbers(value), np.float32(-np.inf), weights._kernels.status | status)
         except (TypeError, ValueError):
             raise ValueError(f"column '{name}' must give numbers, not this {type(result).__name__}") from None
     if cell[0].shape == ():
@@ -149,4 +158,4 @@ def _cells(name: str, result: Any, weights: Weights) -> Iterator[tuple[str, Cell
     fault = f"column '{name}' must give one number, one for each of the {len(layer_names)} layers, or a dict of those"
     check_shape(cell[0], [len(layer_names)], fault + ", not an array of shape {shape}")
     for layer_name, *parts in zip(layer_names, *xp.broadcast_arrays(*cell), strict=True):
-        yield f"{name}.{layer_name}", (parts[0], parts[1], parts[2])
+        yield f"{name}.{layer_name}", Cell(*parts)

@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbounds._base import chunks_of, even_size
-from jaxbounds.margins import Loss, Targets, checked_examples, checked_targets, warn_if_unshifted
+from jaxbounds._base import as_array, chunks_of, even_size, listed
+from jaxbounds.margins import Loss, Targets, checked_data, checked_examples, marks_of
 from jaxbounds.network import Examples, Net, entries_of
 
 _HASHED_ENTRIES = 2**22
 _INPUT_KEYS = ("x", "X", "image", "images", "input", "inputs")
 _LABEL_KEYS = ("y", "Y", "label", "labels", "target", "targets")
+_NO_DROP = (
+    "None is dropped for you, since it might be a mask, a weight or the true labels. If the model reads it, trace the "
+    "net with all its inputs; otherwise pass only (x, y)."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Data:
     def draws(self) -> int:
         return len(self.x) if self.targets.counted is None else int(self.targets.counted.sum())
 
+    @functools.cached_property
+    def marks(self) -> jax.Array:
+        return marks_of(self.x)
+
     def digest(self) -> str:
         arrays, (targets, *_) = jax.tree.leaves(self.x), jax.tree.leaves(self.targets)
         hasher = hashlib.sha256(repr([array.shape for array in arrays]).encode() + targets.tobytes())
@@ -43,23 +51,26 @@ class Data:
         return hasher.hexdigest()
 
 
-def read_data(net: Net, given: Any, role: str, loss: Loss | None = None) -> Data:
+def read_data(net: Net, given: Any, role: str, loss: Loss | None = None, classes: bool = False) -> Data:
     """From one batch, or an iterable of batches, which is read once."""
     try:
         x, y = _pair(net, given) if _is_one_batch(net, given) else _joined(net, given)
-        targets = jax.device_get(checked_targets(net, y, len(x), loss))
-        warn_if_unshifted(x, targets)
-        return Data(x, targets, np.asarray(y))
+        targets = jax.device_get(checked_data(net, x, y, loss, classes=classes, norms=role == "train")[1])
+        return Data(x, targets, np.asarray(as_array(y) if loss is None else targets.values))
     except ValueError as error:
         raise ValueError(f"{role}: {error}") from error
 
 
-def read_samples(nets: Iterable[Net], given: Mapping[str, Any], loss: Loss | None) -> dict[Net, dict[str, Data]]:
+def read_samples(
+    nets: Iterable[Net], given: Mapping[str, Any], loss: Loss | None, classes: bool
+) -> dict[Net, dict[str, Data]]:
     """Each net's data by role. Batches are read once, and the other nets are checked against what was read."""
     first, *others = nets
-    read = {role: read_data(first, data, role, loss) for role, data in given.items() if data is not None}
+    read = {role: read_data(first, data, role, loss, classes) for role, data in given.items() if data is not None}
     pairs = {role: (first._graph.inputs.tree(data.x), data.labels) for role, data in read.items()}
-    return {first: read} | {net: {role: read_data(net, pairs[role], role, loss) for role in read} for net in others}
+    return {first: read} | {
+        net: {role: read_data(net, pairs[role], role, loss, classes) for role in read} for net in others
+    }
 
 
 def _is_one_batch(net: Net, given: Any) -> bool:
@@ -92,10 +103,8 @@ def _pair(net: Net, batch: Any) -> tuple[Examples, Any]:
         x, y = _by_keys(net, batch)
     elif reading := next(_readings(net, batch), None) if isinstance(batch, tuple | list) else None:
         x, y, *others = reading
-        if any(np.asarray(other).dtype.kind in "bf" and np.unique(other).size > 1 for other in others):
-            warnings.warn(
-                "a batch's third member is ignored: if it holds weights, every example still counts once", stacklevel=2
-            )
+        if not all(map(_holds_text, others)):
+            raise ValueError(f"a batch has {len(batch)} members, more than the net's inputs and the labels. {_NO_DROP}")
     else:
         raise ValueError(
             f"expected a pair (x, y), a dict with labels, or an iterable of those, not this {type(batch).__name__}"
@@ -108,22 +117,22 @@ def _by_keys(net: Net, batch: Mapping[str, Any]) -> tuple[Any, Any]:
     inputs = net._graph.inputs
     own = {path.partition("/")[0] for path in inputs.kinds}
     labels = [key for key in _LABEL_KEYS if key in batch and key not in own]
-    rest = {k: v for k, v in batch.items() if k not in labels and not all(map(_is_text, jax.tree.leaves(v)[:1]))}
+    rest = {k: v for k, v in batch.items() if k not in labels and not _holds_text(v)}
     found = [key for key in _INPUT_KEYS if key in rest and key not in own] or (list(rest) if inputs.is_array else [])
     if len(labels) != 1 or len(found) > 1 or not rest:
         raise ValueError(
             f"cannot tell inputs and labels among the keys {list(batch)}; pass a pair (x, y), or trace the net with "
             "a dict of all the inputs"
         )
-    # One number for each example, such as its index, cannot be a mask that the net was traced without.
-    needed = {
-        key: value for key, value in rest.items() if key in own or isinstance(value, Mapping) or np.ndim(value) != 1
-    }
-    return rest[found[0]] if found else needed, batch[labels[0]]
+    if dropped := [str(key) for key in rest if key not in (found or own)]:
+        raise ValueError(f"a batch holds {listed(dropped)} besides the net's inputs and the labels. {_NO_DROP}")
+    return rest[found[0]] if found else rest, batch[labels[0]]
 
 
-def _is_text(leaf: Any) -> bool:
-    return isinstance(leaf, str | bytes) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU")
+def _holds_text(member: Any) -> bool:
+    """Such as file names, which no model reads."""
+    first = jax.tree.leaves(member)[:1]
+    return all(isinstance(a, str | bytes) or (isinstance(a, np.ndarray) and a.dtype.kind in "OSU") for a in first)
 
 
 def _joined(net: Net, batches: Any) -> tuple[Examples, np.ndarray]:
@@ -147,7 +156,7 @@ def _joined(net: Net, batches: Any) -> tuple[Examples, np.ndarray]:
                 x, y = _pair(net, batch)
             except ValueError as error:
                 raise ValueError(f"batch {number}: {error}") from error
-            arrays, y = jax.tree.leaves(x), np.asarray(y)
+            arrays, y = jax.tree.leaves(x), np.asarray(as_array(y))
             if y.shape[:1] != (len(x),) or (labels and y.shape[1:] != labels[0].shape[1:]):
                 raise ValueError(f"batch {number} has inputs of shape {arrays[0].shape}, but labels of shape {y.shape}")
             dtypes = dtypes or [array.dtype for array in arrays]

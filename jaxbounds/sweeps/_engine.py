@@ -11,11 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxbounds._base import MissingGainsError, UnsupportedError, describe, to_host
-from jaxbounds.extend import Staged, Weights
+from jaxbounds.extend import Staged, Weights, has_seen
 from jaxbounds.margins import Plan, Sample, choose_margin, plan_for, sample_of
 from jaxbounds.network import IDENTITY, Leaves, Net, bind
-from jaxbounds.sweeps._column import Cell, Column, Tree, require_new
+from jaxbounds.sweeps._column import BoundCell, Cell, Column, Tree, require_new
 from jaxbounds.sweeps._data import Data
+from jaxbounds.sweeps._slips import REFERENCE_CELL
 from jaxbounds.sweeps._sources import Loaded, Reader
 from jaxbounds.tables import FIXED_COLUMNS, Row
 
@@ -33,6 +34,7 @@ class Engine:
 
     Attributes:
       skipped: Why each column that does not apply is left out.
+      bounds: For each column of bounds, whether it rests on the reference.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Engine:
         self._earlier: dict[str, Sample] = {}
         self._resident: dict[Any, Any] = {}
         self.skipped: dict[str, str] = {}
+        self.bounds: dict[str, bool] = {}
         self._gains = False
         try:
             self._trial = self._tried()
@@ -89,9 +92,10 @@ class Engine:
                     raise UnsupportedError(f"column '{column.name}': {reason}") from error
                 self.skipped[column.name] = reason
                 continue
-            for name in cells:
+            for name, cell in cells.items():
                 require_new(name, names)
                 names.add(name)
+                self.bounds |= {name: "reference" in column.named} if isinstance(cell, BoundCell) else {}
             found[column] = weights, arguments, list(cells)
         return found
 
@@ -123,7 +127,7 @@ class Engine:
 
         # The test data takes the training data's program, unless that would be much slower than one of its own.
         plan, first = own(role), own(next(iter(self._samples)))
-        return first if first.gains == plan.gains and 2 * first.chunk >= plan.chunk else plan
+        return first if first.gains == plan.gains and 2 * first.chunk >= plan.chunk and first.turns == 1 else plan
 
     def _inputs(self, role: str, *, whole: bool = False) -> Any:
         x, device = self._samples[role].x, jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -145,6 +149,8 @@ class Engine:
 
     def _arguments(self, column: Column, loaded: Loaded, reference: Weights | None, sample: Any) -> dict[str, Any]:
         offered, params = self._options | {"reference": reference}, None
+        # The table checks the reference itself, for all the rows that share it.
+        offered["trust_reference"] = True
         if not column.takes_weights:
             params, base = (
                 Tree(dict(zip(self._reader.kinds, a, strict=False))) for a in (loaded.arrays, loaded.reference)
@@ -172,9 +178,20 @@ class Engine:
             on_host, found = to_host((samples, cells))
             for column in (column for column in self._columns if column.runs_on_host):
                 found |= column.cells(weights, self._arguments(column, loaded, reference, on_host.get("train")))
-            return _row(int(weights._kernels.status), on_host, self._options["margin"], found)
+            row = _row(int(weights._kernels.status), on_host, self._options["margin"], found)
+            return {**row, REFERENCE_CELL: self._reference_cell(weights, reference, on_host.get("train"), row)}
 
         return finish
+
+    @np.errstate(all="ignore")
+    def _reference_cell(self, weights: Weights, reference: Weights | None, sample: Any, row: Row) -> float:
+        if not (self._reader.has_reference and reference and sample is not None and any(self.bounds.values())):
+            return math.nan
+        least = np.fmin.reduce([row[name] for name, rests in self.bounds.items() if rests])
+        # Some random starts are good by luck, so it takes a bound that says something to doubt a run's step 0.
+        is_doubted = least < 1 or not self._reader.is_initial
+        is_seen = is_doubted and has_seen(weights._kernels, reference._kernels, sample, least)
+        return (float(reference.fingerprint) + 1) * (-1 if is_seen else 1)  # type: ignore[arg-type]
 
 
 @np.errstate(all="ignore")

@@ -23,23 +23,24 @@ from jaxbounds._base import (
     progress_bar,
     traced_number,
 )
-from jaxbounds.margins import Loss, checked_examples, largest_chunk
+from jaxbounds.margins import Loss, checked_examples, largest_chunk, marks_of
 from jaxbounds.network import Leaves, Net, check_net, match_reference
 from jaxbounds.sweeps._choice import choose_columns
 from jaxbounds.sweeps._column import Column
 from jaxbounds.sweeps._data import Data, read_samples
 from jaxbounds.sweeps._engine import Engine
 from jaxbounds.sweeps._schedule import finished_groups
+from jaxbounds.sweeps._slips import Withheld, left_out, overlap, warn_of_copied_rows
 from jaxbounds.sweeps._sources import Reader, by_net, list_entries
 from jaxbounds.sweeps._store import Origin, SavedStore, Store
 from jaxbounds.sweeps._twins import DISAGREEMENT, disagreements
-from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, Row, as_frame, settings_by_run
+from jaxbounds.tables import DELTA_COLUMN, FIXED_COLUMNS, LOSS_COLUMNS, USUAL_DELTA, Row, as_frame, settings_by_run
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # Raise this when a formula's result is corrected, so that no saved row with the old result is used again.
-_RESULTS_REVISION = 2
+_RESULTS_REVISION = 3
 _HOLDOUT = "bounds.holdout"
 
 
@@ -61,6 +62,8 @@ def evaluate(
     loss: Loss | None = None,
     unlabelled: Any = None,
     hyperparameters: Any = None,
+    classes: bool = False,
+    trust_reference: bool = False,
 ) -> "pd.DataFrame":
     """Every measure, rate and bound that applies, for each of many checkpoints.
 
@@ -73,10 +76,10 @@ def evaluate(
       checkpoints: A folder or a pattern; a list of trees or paths; a mapping from names to either; or a stack.
       train: The training data: `(x, y)`, a dict of inputs and `labels`, or an iterable of such batches. Labels are as
         for `observe`. Without it, the table has the measures of the weights alone.
-      test: Likewise, data that training never saw.
+      test: Likewise, data that training never saw. If it overlaps `train`, `bounds.holdout` is left out.
       reference: None for zero, "identity", a tree or a path. For one of each run's own: "initial" (its checkpoint
         of step 0), a mapping from runs to trees or paths, a list with one for each checkpoint, or a function of
-        the checkpoint's name. For a bound it must not depend on the data: save step 0 before the first update.
+        the checkpoint's name. For a bound it must not depend on the data.
       subtree: Look only below this path of each checkpoint, such as "ema_params"; and of a reference that has it.
       columns: By default all that apply, with measured gains if the net has no worst-case ones. Otherwise a list
         of names such as "measures.lipschitz" or "bounds", of functions, and of mappings from column names to
@@ -95,6 +98,9 @@ def evaluate(
         checkpoint differs on them from those of the other runs with the same net and hyperparameters.
       hyperparameters: A mapping by run, a CSV or JSON file, or "names", as for `rank_measures`. The table remembers
         them in `attrs`, for `report`.
+      classes: As for `observe`.
+      trust_reference: Vouches that the reference never saw the training data. Without it, the bounds that rest on a
+        reference are left out if it equals a checkpoint that clearly beats every constant prediction.
 
     Returns:
       A table with `checkpoint`, `run`, `step`, `status` ("ok", or the fault in words), `train_error`, `test_error`,
@@ -119,11 +125,15 @@ def evaluate(
     chosen = choose_columns(groups, columns)
     runs = dict.fromkeys(entry.run for entry in entries)
     settings = {} if hyperparameters is None else settings_by_run(runs, hyperparameters)
-    samples = read_samples(groups, {"train": train, "test": test}, loss)
+    samples = read_samples(groups, {"train": train, "test": test}, loss, classes)
     unlabelled = {} if unlabelled is None else {each: checked_examples(each, unlabelled) for each in groups}
-    chosen, derived, skipped = _with_holdout_apart(
-        chosen, next(iter(samples.values())).get("test"), delta / len(entries)
-    )
+    data, slips = next(iter(samples.values())), dict[str, str]()
+    chosen, derived, skipped = _with_holdout_apart(chosen, data.get("test"), delta / len(entries))
+    if derived and "train" in data and (reason := overlap(data["train"], data["test"].marks, "test")):
+        derived, slips[_HOLDOUT] = {}, reason
+    fresh = next(iter(unlabelled.values()), None)
+    if unlabelled and "train" in data and (reason := overlap(data["train"], marks_of(fresh), "unlabelled")):
+        unlabelled, slips[DISAGREEMENT] = {}, reason
 
     # With several nets a column that was asked for by name need only apply to one.
     tried = tuple(dataclasses.replace(column, optional=True) for column in chosen) if len(groups) > 1 else chosen
@@ -143,13 +153,17 @@ def evaluate(
             )
     if unlabelled:
         derived[DISAGREEMENT] = lambda index, _: twins.get(index, math.nan)
-    skipped = _skipped(chosen, [engine.skipped for engine in engines.values()]) | skipped
+    skipped = _skipped(chosen, [engine.skipped for engine in engines.values()]) | skipped | left_out(slips)
+    of_bounds = {name: rests for engine in engines.values() for name, rests in engine.bounds.items()}
+    withheld = Withheld([name for name, rests in of_bounds.items() if rests and not trust_reference])
+    if (of_bounds or _HOLDOUT in derived) and float(delta) != USUAL_DELTA:
+        derived[DELTA_COLUMN] = lambda *_: float(delta)
     names = list(dict.fromkeys([*FIXED_COLUMNS, *LOSS_COLUMNS, *(n for o in origins.values() for n in o.identities)]))
 
     is_first_host = jax.process_index() == 0
-    store = Store(entries, names, derived)
+    store = Store(entries, names, derived, withheld)
     if output is not None and is_first_host:
-        store = SavedStore(entries, names, derived, Path(output), [origins[index] for index in range(len(entries))])
+        store = SavedStore(entries, names, derived, withheld, Path(output), [origins[i] for i in range(len(entries))])
     shown = progress and is_first_host
     with progress_bar("Checkpoints", len(entries), shown=shown) as advance, contextlib.closing(store):
         store.keep(from_all_hosts(store.saved_rows())[0])
@@ -162,16 +176,18 @@ def evaluate(
             ):
                 store.add(group)
                 advance(len(group))
-    table = as_frame(store.table_rows(), [*names, *derived])
-    left_out = list(dict.fromkeys(path for each in groups for path in each.left_out))
+    rows, names = store.table()
+    table, skipped = as_frame(rows, names), skipped | left_out(withheld.reasons)
+    warn_of_copied_rows(data, rows, dict.fromkeys(of_bounds, "train") | {_HOLDOUT: "test"})
+    outside = list(dict.fromkeys(path for each in groups for path in each.left_out))
     # The engine shows the columns' functions only the training data.
     from_test = ["test_error", "test_loss", *({_HOLDOUT} & derived.keys())]
-    table.attrs |= {"skipped": skipped, "from_test_data": from_test, "left_out": left_out}
+    table.attrs |= {"skipped": skipped, "from_test_data": from_test, "left_out": outside}
     table.attrs |= {"hyperparameters": settings} if settings else {}
     if shown:
         _print_skipped(skipped)
-        if left_out:
-            print(f"left out of the layers: {listed(left_out, 20)}", file=sys.stderr)
+        if outside:
+            print(f"left out of the layers: {listed(outside, 20)}", file=sys.stderr)
     return table
 
 
@@ -209,7 +225,8 @@ def _settings(net: Net, samples: Mapping[str, Data], options: Sequence[Any], rea
     data = {role: sample.digest() for role, sample in samples.items()}
     numbers = [None if option is None else float(option) for option in options]
     loss = next((getattr(sample.targets.loss, "identity", "") for sample in samples.values()), "")
-    return repr((_RESULTS_REVISION, net._digest, data, numbers, reader.identity, loss))
+    classes = [sample.targets.indices is not None for sample in samples.values()]
+    return repr((_RESULTS_REVISION, net._digest, data, numbers, reader.identity, reader.is_initial, loss, classes))
 
 
 def _holdout(test: Data, delta: float, _: int, row: Row) -> float:

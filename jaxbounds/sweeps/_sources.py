@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbounds._base import SHARED_VARIABLES, is_sharded, named_leaves, on_auto_axes, shares_variables
+from jaxbounds._base import is_sharded, named_leaves, on_auto_axes
 from jaxbounds.checkpoints import find, is_random_key, locate, read_leaves, run_and_step, subtree_leaves, typed
 from jaxbounds.network import IDENTITY, Net, check_net
 from jaxbounds.tracing import traced_dtype
@@ -124,6 +124,7 @@ class Reader:
             for name, kind in {**layout.used, **spares}.items()
         }
         self.identity = isinstance(reference, str) and reference == IDENTITY
+        self.is_initial = isinstance(reference, str) and reference == INITIAL
         self._hashed = hashed
         # Checkpoints that are spread over devices stay there, and go through one at a time.
         self.keeps_sharding = any(is_sharded(leaf) for entry in entries for leaf in jax.tree.leaves(entry.source))
@@ -160,8 +161,6 @@ class Reader:
             return []
         try:
             source = self._reference_of(entry)
-            if shares_variables(source, entry.source, self._layout.module()):
-                raise ValueError(SHARED_VARIABLES)
             last = self._last_reference
             if last is None or not _is_same(last[0], source):
                 last = self._last_reference = source, self._arrays(source, is_reference=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxbounds.sweeps._slips import REFERENCE_CELL, Withheld
 from jaxbounds.sweeps._sources import Entry, Reader
 from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, Output, Row
 
@@ -24,8 +25,8 @@ class Origin(NamedTuple):
 class Store:
     """The rows so far, by entry. `derived` columns are functions of an entry's index and the rest of its row."""
 
-    def __init__(self, entries: Sequence[Entry], names: Sequence[str], derived: Derived) -> None:
-        self.entries, self.names, self.derived = entries, names, derived
+    def __init__(self, entries: Sequence[Entry], names: Sequence[str], derived: Derived, withheld: Withheld) -> None:
+        self.entries, self.names, self.derived, self.withheld = entries, names, derived, withheld
         self.rows: dict[int, Row] = {}
 
     def saved_rows(self) -> list[tuple[int, Row]]:
@@ -38,9 +39,11 @@ class Store:
     def add(self, finished: Sequence[tuple[int, str, Row]]) -> None:
         self.keep((index, row) for index, _, row in finished)
 
-    def table_rows(self) -> list[Row]:
+    def table(self) -> tuple[list[Row], list[str]]:
+        """The rows, and the names of the columns."""
         labels = ({"checkpoint": entry.name, "run": entry.run, "step": entry.step} for entry in self.entries)
-        return [{**label, **self.rows[index]} for index, label in enumerate(labels) if index in self.rows]
+        rows = [{**label, **self.rows[index]} for index, label in enumerate(labels) if index in self.rows]
+        return self.withheld(rows, [*self.names, *self.derived])
 
     def close(self) -> None:
         pass
@@ -54,10 +57,11 @@ class SavedStore(Store):
         entries: Sequence[Entry],
         names: Sequence[str],
         derived: Derived,
+        withheld: Withheld,
         output: Path,
         origins: Sequence[Origin],
     ) -> None:
-        super().__init__(entries, names, derived)
+        super().__init__(entries, names, derived, withheld)
         self._origins, self._output = origins, Output(output)
         self._journal, self._next_write = self._output.journal, 0.0
         distinct = list({id(origin): origin for origin in origins}.values())
@@ -89,7 +93,7 @@ class SavedStore(Store):
 
     def _write(self) -> None:
         if self.rows:
-            self._output.write(self.table_rows(), [*self.names, *self.derived], self._basis, self.derived)
+            self._output.write(*self.table(), self._basis, self.derived)
 
     def close(self) -> None:
         try:
@@ -107,5 +111,5 @@ def _key(origin: Origin, weights_key: str) -> str:
 
 
 def _saved_as(origin: Origin) -> dict[str, str]:
-    fixed = (*FIXED_COLUMNS[FIXED_COLUMNS.index("status") :], *LOSS_COLUMNS)
+    fixed = (*FIXED_COLUMNS[FIXED_COLUMNS.index("status") :], *LOSS_COLUMNS, REFERENCE_CELL)
     return {name: name for name in fixed} | dict(origin.identities)

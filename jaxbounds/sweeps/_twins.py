@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxbounds.margins import UNDECIDED, predictions
+from jaxbounds.margins import differing_shares, predictions, unmasked
 from jaxbounds.network import Leaves, Net
 from jaxbounds.sweeps._sources import Entry, Reader
 
 DISAGREEMENT = "measures.disagreement"
 
 
+@np.errstate(invalid="ignore")
 def disagreements(
     net: Net, reader: Reader, entries: Mapping[int, Entry], x: Any, settings: Mapping[str, Any], batch_size: int | None
 ) -> dict[int, float]:
@@ -21,7 +22,7 @@ def disagreements(
     groups: dict[str, dict[str, list[int]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for index, entry in entries.items():
         groups[repr(sorted(settings.get(entry.run, {}).items()))][entry.run].append(index)
-    found = {}
+    found, counted = {}, unmasked(net, x)
     for runs in (runs for runs in groups.values() if len(runs) > 1):
         classes = {i: _classes(net, reader, entries[i], x, batch_size) for own in runs.values() for i in own}
         for index, ours in classes.items():
@@ -29,7 +30,7 @@ def disagreements(
                 _twin(entries, own, entries[index].step) for run, own in runs.items() if run != entries[index].run
             )
             twins = [theirs for other in others if (theirs := classes[other]) is not None]
-            shares = [np.mean((ours != theirs) | (ours == UNDECIDED)) for theirs in twins if ours is not None]
+            shares = [np.nanmean(differing_shares(ours, theirs, counted)) for theirs in twins if ours is not None]
             found[index] = float(np.mean(shares)) if shares else math.nan
     return found
 

@@ -1,8 +1,10 @@
 """Result tables on disk, and the journal from which a sweep resumes."""
 
 from jaxbounds.tables._files import (
+    DELTA_COLUMN,
     FIXED_COLUMNS,
     LOSS_COLUMNS,
+    USUAL_DELTA,
     Row,
     as_frame,
     is_ok,
@@ -12,6 +14,6 @@ from jaxbounds.tables._files import (
     records,
     table_path,
 )
-from jaxbounds.tables._join import join_tables, save_table
+from jaxbounds.tables._join import join_tables, merged_rows, save_table
 from jaxbounds.tables._output import Output
 from jaxbounds.tables._settings import is_settings_source, settings_by_run

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbounds._io import as_path, local_path
+from jaxbounds._io import as_path, local_path, replace_whole
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 LABEL_COLUMNS = ("checkpoint", "run", "step", "status")
 LOSS_COLUMNS = ("train_loss", "test_loss")
 FIXED_COLUMNS = (*LABEL_COLUMNS, "train_error", "test_error", "margin")
+DELTA_COLUMN, USUAL_DELTA = "delta", 0.05
+"""A table has this column only if its bounds have another δ than the usual one."""
 TABLE_VERSION = 1
 _VERSION_COLUMN = "format_version"
 _TEXT_COLUMNS = ("checkpoint", "run", "status")
@@ -113,12 +115,7 @@ def write_table(path: Path, rows: Sequence[Row], names: Sequence[str]) -> None:
     else:
         records = (json.dumps(dict(zip(header, map(_json_cell, line), strict=True))) for line in cells)
         text.write("[\n" + ",\n".join(records) + "\n]\n")
-    temporary = path.with_name(f".{path.name}.tmp")
-    with temporary.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        file.write(text.getvalue())
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
+    replace_whole(path, text.getvalue().encode("utf-8", "surrogateescape"))
 
 
 def _read_rows(path: Path) -> tuple[list[str], list[Row]]:

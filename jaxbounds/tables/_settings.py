@@ -1,8 +1,8 @@
 """The hyperparameters of each run: from a mapping, from a CSV or JSON file, or from the runs' names."""
 
+import collections
 import csv
 import io
-import itertools
 import json
 import os
 import re
@@ -13,17 +13,12 @@ from typing import Any
 
 from jaxbounds._base import listed
 from jaxbounds._io import as_path, reading
+from jaxbounds.tables._run_names import Settings, from_names, value_of
 
 _NAMES = "names"
 # Runs that differ only in this are repeats of one setting.
 _SEED = "seed"
-_NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_IN_NAME = re.compile(
-    rf"(?P<key>[^\W\d_]\w*?)=(?P<value>{_NUMBER}(?=$|[_,;/ -])|[^_,;/ ]+)"
-    rf"|(?P<word>[^\W\d_]+(?:_[^\W\d_]+)*?)[_-]?(?P<number>{_NUMBER})(?=$|[_,;/ -])"
-)
-
-Settings = dict[str, dict[str, Any]]
+_TRUTHS = dict.fromkeys(("yes", "y", "on"), True) | dict.fromkeys(("no", "n", "off"), False)
 
 
 def _is_file(given: Any) -> bool:
@@ -35,14 +30,17 @@ def is_settings_source(given: Any) -> bool:
     return _is_file(given) or (isinstance(given, str) and given == _NAMES)
 
 
-def settings_by_run(runs: Collection[str], given: Any) -> Settings:
-    """An entry may be under the run, or under the name of its folder. From a file or names, the seed is dropped."""
+def settings_by_run(runs: Collection[str], given: Any, *, with_remarks: bool = False) -> Settings:
+    """An entry may be under the run, or under the name of its folder.
+
+    From a file or names the seed is dropped, and from a file the columns that only label the runs.
+    """
     if isinstance(given, Mapping):
         known = given
     elif _is_file(given):
         known = _with_numbers(_read(as_path(given)), given)
     elif is_settings_source(given):
-        known = _from_names(runs)
+        known = from_names(runs)
     else:
         raise ValueError(
             f"hyperparameters must be a mapping by run, a .csv or .json file, or '{_NAMES}', not {given!r}"
@@ -53,10 +51,14 @@ def settings_by_run(runs: Collection[str], given: Any) -> Settings:
     found = {run: by_run.get(_composed(run), by_run.get(_composed(PurePath(run).name))) for run in runs}
     if absent := [run for run, values in found.items() if values is None]:
         raise ValueError(f"hyperparameters has no entry for the run {listed(absent)}")
-    with_seed = isinstance(given, Mapping)
+    settings = {run: dict(values or {}) for run, values in found.items()}
+    if isinstance(given, Mapping):
+        return settings
+    settings = _spelled_alike(settings)
+    remarks = _remarks(settings) if _is_file(given) and not with_remarks else []
     return {
-        run: {key: value for key, value in (values or {}).items() if with_seed or key.lower() != _SEED}
-        for run, values in found.items()
+        run: {key: value for key, value in values.items() if key.lower() != _SEED and key not in remarks}
+        for run, values in settings.items()
     }
 
 
@@ -69,7 +71,7 @@ def _with_numbers(known: Mapping[str, Any], path: Any) -> Mapping[str, Any]:
     """Reads the numbers that a file holds as text. Among numbers, 1,024 is refused, since it has two readings."""
     if not all(isinstance(values, Mapping) for values in known.values()):
         return known
-    known = {run: {k: _value(v) if isinstance(v, str) else v for k, v in row.items()} for run, row in known.items()}
+    known = {run: {k: value_of(v) if isinstance(v, str) else v for k, v in row.items()} for run, row in known.items()}
     cells = [(run, key, value) for run, row in known.items() for key, value in row.items()]
     numeric = {key for _, key, value in cells if isinstance(value, int | float)}
     for run, key, value in cells:
@@ -81,43 +83,43 @@ def _with_numbers(known: Mapping[str, Any], path: Any) -> Mapping[str, Any]:
     return known
 
 
-def _value(text: str) -> Any:
-    """1e-3 and 0.001 are one setting, and so are 64 and 64.0."""
-    text = re.sub(r"^(-?0),(?=\d+$)", r"\1.", unicodedata.normalize("NFKC", text).strip())
-    if re.fullmatch(_NUMBER, text):
-        return int(float(text)) if float(text).is_integer() else float(text)
-    return {"true": True, "false": False, "": None}.get(text.lower(), text)
-
-
-def _from_names(runs: Collection[str]) -> Settings:
-    """From the last part of each path, and from the folders above it that differ between runs."""
-    paths = {run: PurePath(run).parts for run in runs}
-    folders = zip(*(parts[:-1] for parts in paths.values()), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, folders)))
-    names = {run: "/".join(parts[shared:]) for run, parts in paths.items()}
-    # In mlp_lr0.1 beside cnn_lr0.1, the first word is no part of the hyperparameter's name.
-    firsts = [re.match(r"([^\W\d_]+)_([^\W\d_]+)", name) for name in names.values()]
-    if all(firsts) and len({first[2] for first in firsts if first}) == 1 < len({first[1] for first in firsts if first}):
-        names = {run: name.replace("_", "/", 1) for run, name in names.items()}
-    found: Settings = {}
-    for run, name in names.items():
-        pairs = [(m["key"] or m["word"], _value(m["value"] or m["number"])) for m in _IN_NAME.finditer(name)]
-        if not pairs or len(dict(pairs)) < len(pairs):
-            raise ValueError(
-                f"cannot read hyperparameters from the run '{run}'. Name each once, as in lr0.1_width64 or "
-                "optimizer=adam_lr=0.1, or list them in a file."
-            )
-        rest = re.sub(r"[_,;/ -]+", " ", _IN_NAME.sub(" ", name)).strip()
-        found[run] = dict(pairs) | ({"name": rest} if rest else {})
-    if len({values.get("name") for values in found.values()}) == 1:
-        return {run: {key: value for key, value in values.items() if key != "name"} for run, values in found.items()}
+def _spelled_alike(found: Settings) -> Settings:
+    """`SGD` and `sgd` are one setting, and so are `no` and `false` in a column of such words."""
+    for key in {key for values in found.values() for key in values}:
+        texts = [values[key] for values in found.values() if isinstance(values.get(key), str)]
+        # The commonest spelling, and of those that tie, the one in lower case.
+        counts = collections.Counter(texts)
+        usual: dict[str, Any] = {text.casefold(): text for text in sorted(counts, key=lambda t: (counts[t], t))}
+        usual = _TRUTHS if usual.keys() <= _TRUTHS.keys() else usual
+        for values in (values for values in found.values() if isinstance(values.get(key), str)):
+            values[key] = usual[values[key].casefold()]
     return found
+
+
+def _remarks(found: Settings) -> list[str]:
+    """The columns of text that only label the runs, such as an id or notes. No two runs would be alike with them."""
+    keys = list(dict.fromkeys(key for values in found.values() for key in values))
+    columns = {key: [values.get(key) for values in found.values()] for key in keys}
+
+    def is_remark(key: str) -> bool:
+        filled = [cell for cell in columns[key] if cell is not None]
+        others = {repr([values.get(other) for other in keys if other != key]) for values in found.values()}
+        settings = (columns[other] for other in keys if other != key and other.lower() != _SEED)
+        if not any(isinstance(cell, str) for cell in filled) or all(len(set(map(repr, c))) == 1 for c in settings):
+            return False
+        has_gaps, is_prose = len(filled) < len(found), any(" " in cell for cell in filled if isinstance(cell, str))
+        never_repeats, is_spare = len(set(map(repr, filled))) == len(filled), len(others) == len(found)
+        return (never_repeats and (is_prose or not has_gaps)) or (is_spare and (is_prose or has_gaps))
+
+    return list(filter(is_remark, keys))
 
 
 def _read(path: Any) -> Mapping[str, Any]:
     """A mapping by run, or rows with a column `run`."""
     with reading(path):
         text = path.read_bytes().decode("utf-8-sig")
+        if "\0" in text:
+            raise ValueError("it is not text in UTF-8; save it as UTF-8")
         content = json.loads(text) if path.suffix.lower() == ".json" else _csv_rows(text)
         if isinstance(content, Mapping):
             return content

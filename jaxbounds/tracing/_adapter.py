@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import jax
+
 from jaxbounds._base import Params, align_paths, listed, named_leaves, replace_leaves
 from jaxbounds.tracing._models import Model
 
@@ -37,6 +39,11 @@ class Adapter:
         loaded = [getattr(sys.modules[library], name) for library, name in cls.classes if library in sys.modules]
         return issubclass(kind, tuple(loaded))
 
+    @classmethod
+    def is_state(cls, node: Any) -> bool:
+        """Whether this part of a tree is one in which the library keeps what it does not train."""
+        return False
+
     def in_mode(self, *, training: bool) -> Self:
         """For training or for inference, unless the options say otherwise. The user's model keeps its own mode."""
         accepted = parameters_of(self.model)
@@ -59,7 +66,7 @@ class Adapter:
                 "model must be a linen, NNX, Equinox, Haiku or Keras model or a function (params, x) -> logits, "
                 f"not a {type(self.model).__name__}"
             )
-        return Model(self._on_arrays(params), leaves)
+        return Model(self._on_arrays(params), leaves, untrained=_state_in(params))
 
     def flat_module(self, tree: Params, params: Params) -> Model:
         """Like `flat`, for a module that holds its own `tree` of arrays, of which `params` replaces some."""
@@ -72,10 +79,19 @@ class Adapter:
         # A module's Python floats are options, such as a dropout rate, and must stay readable while it runs.
         leaves = {paths[name]: leaf for name, leaf in leaves.items() if not isinstance(held[paths[name]], float)}
         state = {name: leaf for name, leaf in held.items() if name not in leaves and not isinstance(leaf, float)}
-        return Model(self._on_arrays(tree), leaves, state)
+        return Model(self._on_arrays(tree), leaves, state, untrained=_state_in(tree))
 
     def _on_arrays(self, tree: Params) -> Callable[..., Any]:
         return lambda arrays, /, *x, **named: self.call(replace_leaves(tree, arrays), *x, **named)
+
+
+def _state_in(tree: Params) -> frozenset[str]:
+    """The paths that any library marks as state. A plain function may be given the tree of one, too."""
+
+    def is_state(node: Any) -> bool:
+        return any(kind.is_state(node) for kind in Adapter.__subclasses__())
+
+    return frozenset(named_leaves(jax.tree.map(lambda node: node if is_state(node) else None, tree, is_leaf=is_state)))
 
 
 def _weights_in(params: Params) -> dict[str, Any]:

@@ -12,17 +12,22 @@ from jaxbounds._base import Params
 from jaxbounds.network import Affine, Bias, GraphLayer, Layout, Node, Step, Value, steps_behind
 from jaxbounds.tracing._builder import Builder, Draft
 from jaxbounds.tracing._casts import widened
-from jaxbounds.tracing._constants import is_root
-from jaxbounds.tracing._models import Model
+from jaxbounds.tracing._constants import is_float, is_root
 
 _GENERIC_LEAF_NAMES = {"kernel", "weight", "w", "W", "scale", "embedding", "embeddings"}
 
 
 def assemble(
-    builder: Builder, last: int, output: Value, params: Params, arguments: Mapping[str, Value], model: Model
+    builder: Builder,
+    last: int,
+    output: Value,
+    params: Params,
+    arguments: Mapping[str, Value],
+    labels: Mapping[str, str],
+    untrained: frozenset[str],
 ) -> dict[str, Any]:
     """The fields of a `Graph` that its nodes decide."""
-    labels, live = model.labels, {last}
+    live = {last}
     for index in range(last, 0, -1):
         if index in live:
             live.update(builder.nodes[index].inputs)
@@ -45,11 +50,12 @@ def assemble(
     steps = steps_behind([output])
     read = {value for step in steps for value in step.inputs}
     used = {name: value for name, value in arguments.items() if value in read}
+    statistics = _batch_statistics(steps, layers)
     layout = Layout(
         {name: jax.ShapeDtypeStruct(value.shape, widened(value.dtype)) for name, value in used.items()},
         tuple(name for name in arguments if name not in used),
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(tuple(x.shape), x.dtype) if hasattr(x, "dtype") else x, params),
-        model.module,
+        frozenset(name for name, value in used.items() if is_float(value)) - untrained - statistics,
     )
     roots = [step.outputs[0] for step in steps if is_root(step)]
     frozen_statistics = any(root.learned and not root.on_input and not root.leaves for root in roots)
@@ -59,7 +65,7 @@ def assemble(
         "layout": layout,
         "arguments": tuple(used.values()),
         "frozen_statistics": frozen_statistics,
-        "statistics": _batch_statistics(steps, layers),
+        "statistics": statistics,
     }
 
 

@@ -7,72 +7,18 @@ experts, by an index or by gates.
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbounds.network import Shape, Step, Value, steps_behind
+from jaxbounds.network import Step, Value, steps_behind
+from jaxbounds.tracing._axes import Axes, Axis, dot_labels, long_axes
 from jaxbounds.tracing._constants import is_root
 from jaxbounds.tracing._flatten import rewrite
 from jaxbounds.tracing._layer_rules import looked_up_axis
-
-_Axis = tuple[Value, int]
-
-
-def long_axes(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size > 1]
-
-
-def dot_labels(step: Step) -> tuple[list[int], list[int], list[int]]:
-    """A `dot_general` as an einsum: a label for each axis of its two operands and of its result."""
-    (summed, their_summed), (paired, their_paired) = step.options["dimension_numbers"]
-    left = list(range(len(step.inputs[0].shape)))
-    shared = dict(zip((*their_summed, *their_paired), (*summed, *paired), strict=True))
-    right = [shared.get(axis, len(left) + axis) for axis in range(len(step.inputs[1].shape))]
-    return left, right, [*paired, *(label for label in left + right if label not in shared.values())]
-
-
-class Axes:
-    """Which axes are one and the same, as an index is in an einsum. A step that does not keep one whole starts anew."""
-
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._parents: dict[_Axis, _Axis] = {}
-        for step in steps:
-            for first, second in _same_axes(step):
-                if first[0].shape[first[1]] == second[0].shape[second[1]] > 1:
-                    self._parents[self.of(*second)] = self.of(*first)
-
-    def of(self, value: Value, axis: int) -> _Axis:
-        """The one axis that stands for all those that are the same as this."""
-        found = value, axis
-        while (parent := self._parents.get(found, found)) != found:
-            found = parent
-        self._parents[value, axis] = found
-        return found
-
-
-def _same_axes(step: Step) -> Iterator[tuple[_Axis, _Axis]]:
-    result, options = step.outputs[0], step.options
-    if step.name == "dot_general":
-        first: dict[int, _Axis] = {}
-        for value, labels in zip((*step.inputs, result), dot_labels(step), strict=True):
-            yield from ((first.setdefault(label, (value, axis)), (value, axis)) for axis, label in enumerate(labels))
-        return
-    for value in step.inputs:
-        ours, theirs = list(range(len(value.shape))), list(range(len(result.shape)))
-        if step.name == "transpose":
-            ours = options["permutation"]
-        elif step.name == "broadcast_in_dim":
-            theirs = options["broadcast_dimensions"]
-        elif "axes" in options:
-            ours = [axis for axis in ours if axis not in options["axes"]]
-        elif step.name in ("reshape", "squeeze"):
-            ours, theirs = long_axes(value.shape), long_axes(result.shape)
-        if len(ours) == len(theirs):
-            yield from (((value, a), (result, b)) for a, b in zip(ours, theirs, strict=True))
 
 
 def split_experts(output: Value) -> None:
@@ -192,13 +138,13 @@ def _selection(step: Step) -> tuple[Value, int, Value, Any, Sequence[int]] | Non
     return step.inputs[side], summed[side][0], step.inputs[1 - side], gates_of, matrix_axes
 
 
-def _gated_axis(stack: Value, steps: Sequence[Step], axes: Axes) -> _Axis | None:
+def _gated_axis(stack: Value, steps: Sequence[Step], axes: Axes) -> Axis | None:
     """The axis of a stack along which one of the steps picks the results by the input, or weights them by gates."""
     own = {axes.of(stack, axis) for axis in long_axes(stack.shape)}
     return next((axis for step in steps for axis in _chosen_along(step, own, axes)), None)
 
 
-def _chosen_along(step: Step, own: set[_Axis], axes: Axes) -> set[_Axis]:
+def _chosen_along(step: Step, own: set[Axis], axes: Axes) -> set[Axis]:
     first, second = ({axes.of(value, axis) for axis in long_axes(value.shape)} & own for value in step.inputs)
     if step.name == "gather":
         picked = {axes.of(step.inputs[0], axis) for axis in step.options["dimension_numbers"].start_index_map} & own

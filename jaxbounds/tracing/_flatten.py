@@ -15,7 +15,7 @@ from jaxbounds._base import any_in_jax
 from jaxbounds.network import Step, Value, constant, steps_behind
 from jaxbounds.tracing._casts import is_narrow, rounded, widened
 from jaxbounds.tracing._constants import MOVES, is_root
-from jaxbounds.tracing._jaxprs import exact_options, make_jaxpr, subprograms
+from jaxbounds.tracing._jaxprs import evaluate, exact_options, make_jaxpr, subprograms
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _CALLS |= {"composite"}
@@ -157,6 +157,10 @@ def _unroll(equation: Any, inputs: list[Value], scope: str) -> list[Value]:
     carries = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner.outvars, strict=True))
     whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.invars, inner.invars, strict=True))
     shared, carry, scanned = inputs[: whole - carries], inputs[whole - carries : whole], inputs[whole:]
+    if not carries and scanned and all(value.on_input for value in scanned):
+        # `lax.map`, which may run over the batch.
+        mapped = jax.vmap(lambda *arrays: evaluate(body, arrays), (None,) * len(shared) + (0,) * len(scanned))
+        return flatten(mapped, inputs, scope)
     order = range(equation.params["length"])
     collected: dict[int, list[Value]] = {}
     for index in reversed(order) if equation.params["reverse"] else order:
@@ -165,6 +169,23 @@ def _unroll(equation: Any, inputs: list[Value], scope: str) -> list[Value]:
         carry, collected[index] = outputs[:carries], outputs[carries:]
     columns = zip(*(collected[index] for index in order), strict=True)
     return [*carry, *(flatten(lambda *ys: [jnp.stack(ys)], column, scope)[0] for column in columns)]
+
+
+def has_derivatives(program: Any, wanted: Sequence[bool] | None = None) -> list[bool]:
+    """For each argument, whether a gradient gets there from the `wanted` outputs, past every `stop_gradient`."""
+    jaxpr = getattr(program, "jaxpr", program)
+    reached = {id(variable) for place, variable in enumerate(jaxpr.outvars) if wanted is None or wanted[place]}
+    for equation in reversed(jaxpr.eqns):
+        name, outputs = equation.primitive.name, [id(variable) in reached for variable in equation.outvars]
+        if name == "stop_gradient" or not any(outputs):
+            continue
+        inputs = [True] * len(equation.invars)
+        # A function with a derivative of its own may have one where its steps have none.
+        if name == "scan" or (name in _CALLS and not name.startswith("custom")):
+            inputs = has_derivatives(subprograms(equation.params)[0], None if name == "scan" else outputs)
+        passing = (variable for variable, flag in zip(equation.invars, inputs, strict=True) if flag)
+        reached |= {id(variable) for variable in passing if jnp.issubdtype(variable.aval.dtype, jnp.inexact)}
+    return [id(variable) in reached for variable in jaxpr.invars]
 
 
 def inner_outputs(step: Step) -> list[Value]:

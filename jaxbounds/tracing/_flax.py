@@ -6,14 +6,14 @@ In training a model has weights, which the optimizer moves, and statistics, whic
 import dataclasses
 import functools
 import inspect
-import weakref
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxbounds._base import Params, usual_promotion
+from jaxbounds._base import Params, named_leaves, usual_promotion
 from jaxbounds.tracing._adapter import Adapter
 from jaxbounds.tracing._models import Model, spread_arguments
 
@@ -53,6 +53,12 @@ class Linen(Adapter):
                 return apply(params)
             except missing:
                 raise first from None
+
+    def flat(self, params: Params) -> Model:
+        """Of linen's collections, only `params` trains."""
+        has_collections = isinstance(params, Mapping) and "params" in params
+        others = {name: tree for name, tree in params.items() if name != "params"} if has_collections else {}
+        return dataclasses.replace(super().flat(params), untrained=frozenset(named_leaves(others)))
 
     def trees(self, x: Any) -> list[Params]:
         """As `trace` does, it gives several inputs as one argument, or else as one each."""
@@ -107,6 +113,11 @@ class Nnx(Adapter):
     factory: Callable[[Any], Any] | None = None
     classes = (("flax.nnx", "Module"),)
 
+    @classmethod
+    def is_state(cls, node: Any) -> bool:
+        nnx = sys.modules.get("flax.nnx")
+        return nnx is not None and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
+
     def in_mode(self, *, training: bool) -> Self:
         module = _nnx().clone(self.model)
         (module.train if training else module.eval)()
@@ -124,7 +135,7 @@ class Nnx(Adapter):
         return _nnx().merge(self._parts[0], params)(*x, **named, **self.options)
 
     def flat(self, params: Params) -> Model:
-        return dataclasses.replace(self.flat_module(self._parts[1], params), module=weakref.ref(self.model))
+        return self.flat_module(self._parts[1], params)
 
     def init(self, key: jax.Array, x: Any) -> tuple[Params, Params]:
         nnx = _nnx()

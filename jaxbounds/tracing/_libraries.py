@@ -1,15 +1,16 @@
 """The adapters of Equinox, Haiku and Keras, and the choice of a model's adapter."""
 
+import collections
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbounds._base import Params, named_leaves
+from jaxbounds._base import Params, listed, named_leaves
 from jaxbounds.tracing._adapter import Adapter, parameters_of
 from jaxbounds.tracing._flax import Linen, Nnx, NnxDefinition
 from jaxbounds.tracing._models import Model
@@ -27,6 +28,11 @@ def is_module(model: Any) -> bool:
 
 class _Equinox(Adapter):
     classes = (("equinox", "Module"),)
+
+    @classmethod
+    def is_state(cls, node: Any) -> bool:
+        equinox = sys.modules.get("equinox")
+        return equinox is not None and isinstance(node, equinox.nn.State | equinox.nn.StateIndex)
 
     def trees(self, x: Any) -> list[Params]:
         return [self.model]
@@ -60,7 +66,8 @@ class _HaikuWithState(_Haiku):
         if not isinstance(params, tuple | list) or len(params) != 2:
             raise ValueError("a Haiku function with state needs params=(params, state), as its init returns them")
         # Haiku's own names, without the place in the pair.
-        return dataclasses.replace(found, labels={path: path.partition("/")[2] for path in found.leaves})
+        labels = {path: path.partition("/")[2] for path in found.leaves}
+        return dataclasses.replace(found, labels=labels, untrained=frozenset(named_leaves((None, params[1]))))
 
 
 class _Keras(Adapter):
@@ -81,7 +88,8 @@ class _Keras(Adapter):
                 return model.stateless_call(*arrays, *x, **named, **self.options)[0]
 
         labels = {path: variable.path.removeprefix(f"{model.name}/") for path, variable in variables.items()}
-        return Model(apply, leaves, state, labels)
+        trained = set(map(id, model.trainable_variables))
+        return Model(apply, leaves, state, labels, frozenset(p for p, v in variables.items() if id(v) not in trained))
 
 
 @contextlib.contextmanager
@@ -106,7 +114,7 @@ def _keras_variables(model: Any, leaves: Mapping[str, Any]) -> dict[str, Any]:
     everything = [*model.trainable_variables, *model.non_trainable_variables]
     by_path = {path: [v for v in everything if f"/{path}".endswith(f"/{v.path}")] for path in leaves}
     if any(by_path.values()):
-        return {path: max(found, key=lambda v: len(v.path)) for path, found in by_path.items() if found}
+        return _matched_by_path(by_path, everything)
     shapes = [np.shape(leaf) for leaf in leaves.values()]
     lists = (model.trainable_variables, everything, model.weights, model.variables)
     fitting = {tuple(map(id, found)): found for found in lists if shapes == [tuple(v.shape) for v in found]}
@@ -116,3 +124,17 @@ def _keras_variables(model: Any, leaves: Mapping[str, Any]) -> dict[str, Any]:
             "Pass {v.path: v.value for v in model.weights}, of a model that has been built."
         )
     return dict(zip(leaves, *fitting.values(), strict=True))
+
+
+def _matched_by_path(by_path: Mapping[str, list[Any]], everything: Sequence[Any]) -> dict[str, Any]:
+    advice = "Pass the list model.get_weights(), which goes by position."
+    if strays := [path for path, found in by_path.items() if not found]:
+        raise ValueError(
+            f"the Keras model has no variable {listed(strays)}; it has {listed([v.path for v in everything])}. Keras "
+            f"numbers the layers anew for each model that it builds, so the other paths may be off too. {advice}"
+        )
+    variables = {path: max(found, key=lambda v: len(v.path)) for path, found in by_path.items()}
+    own, given = (collections.Counter(v.path for v in each) for each in (everything, variables.values()))
+    if twice := [path for path in given if own[path] > 1 or given[path] > 1]:
+        raise ValueError(f"the path {listed(twice)} stands for more than one of the Keras model's variables. {advice}")
+    return variables

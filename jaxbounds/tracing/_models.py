@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbounds.network import Inputs, Value, compute, constant
 from jaxbounds.tracing._casts import widened
-from jaxbounds.tracing._flatten import inline
+from jaxbounds.tracing._flatten import has_derivatives, inline
 from jaxbounds.tracing._jaxprs import coarsest_precision, has_explicit_axes, model_jaxpr, require_no_effects, runner
 
 INFERENCE_ADVICE = (
@@ -29,12 +29,14 @@ class Program(NamedTuple):
     Attributes:
       run: The model itself, from an array for each argument and each input.
       precision: The spacing of its coarsest floating-point type.
+      moves: For each argument, whether the output has a derivative in it.
     """
 
     inputs: tuple[Value, ...]
     output: Value
     run: Callable[[Sequence[Any], Sequence[Any]], jax.Array]
     precision: float
+    moves: Sequence[bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Model:
       leaves: The arrays that vary between checkpoints.
       state: The arrays that a module holds besides, which stay as they are.
       labels: What the model itself calls a leaf, where that is not its path.
-      module: A weak reference to the model, if it is an NNX module.
+      untrained: The leaves that the model's framework does not train.
       mesh: That of `jax.set_mesh`, where the model was handed over.
     """
 
@@ -54,7 +56,7 @@ class Model:
     leaves: Mapping[str, Any]
     state: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    module: Callable[[], Any] = lambda: None
+    untrained: frozenset[str] = frozenset()
     mesh: jax.sharding.AbstractMesh = dataclasses.field(default_factory=jax.sharding.get_abstract_mesh)
 
     def arguments(self, *, widen: bool) -> dict[str, Value]:
@@ -90,6 +92,7 @@ class Model:
             inline(jaxpr, values, "")[0],
             lambda leaves, x: run(*leaves, *(value.constant for value in state), *x),
             coarsest_precision(jaxpr),
+            has_derivatives(jaxpr),
         )
 
 

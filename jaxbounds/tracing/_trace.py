@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbounds._base import Params, UnsupportedError, listed, path_name, without_mesh
-from jaxbounds.network import Graph, Inputs, Layout, Net, Original, Value, input_tree, named_inputs, steps_behind
+from jaxbounds.network import (
+    Graph,
+    Inputs,
+    Layout,
+    Net,
+    Opaque,
+    Original,
+    Value,
+    input_tree,
+    named_inputs,
+    steps_behind,
+)
 from jaxbounds.tracing._activations import Form, declared_form
 from jaxbounds.tracing._assemble import assemble
 from jaxbounds.tracing._batch import require_independent_examples, telltale_batch_size
@@ -20,6 +30,7 @@ from jaxbounds.tracing._constants import readers_of
 from jaxbounds.tracing._digest import digest, function_digest
 from jaxbounds.tracing._experts import split_experts
 from jaxbounds.tracing._libraries import adapt
+from jaxbounds.tracing._masks import masks_of, may_mask
 from jaxbounds.tracing._models import FAILED, INFERENCE_ADVICE, Model, Program, traced_dtype
 from jaxbounds.tracing._patterns import fuse_activations, gather_normalizations, without_softmax
 from jaxbounds.tracing._sizes import fixed_numbers, require_any_batch_size
@@ -33,7 +44,8 @@ def trace(
     *,
     call_kwargs: Mapping[str, Any] | None = None,
     activations: Mapping[Callable[..., Any], float] | None = None,
-    proved_norms: bool = False,
+    proved_norms: bool = True,
+    trust_labels: bool = False,
 ) -> Net:
     """Reads a model's structure: its layers in execution order, and all that lies between them.
 
@@ -50,8 +62,10 @@ def trace(
         suffice. A model that cannot take a tuple or a dict whole is given its members as separate arguments.
       call_kwargs: Options for the model that are the same for all examples, such as `{"train": False}`.
       activations: Elementwise functions of your own, each with a bound on its slope.
-      proved_norms: In every bound on this net, let the operator norms cover the worst case of rounding at any size,
-        as `linalg.spectral_norm_upper(proved=True)` does. The allowances for other sums stay as they are.
+      proved_norms: In every bound on this net, the operator norms cover the worst case of rounding at any size, as
+        those of `linalg.spectral_norm_upper(proved=True)` do. False gives that proof up, for speed under `jit`.
+      trust_labels: Vouches that this model is meant to have labels that equal its input tokens, as an autoencoder is,
+        or labels at positions that it masks. Without it, such labels are refused wherever the net is used.
 
     Returns:
       A `Net`, the first argument of the other functions.
@@ -77,10 +91,9 @@ def trace(
         except ValueError as error:
             errors[way] = error
         else:
-            _warn_of_per_example_options(call_kwargs, batch)
-            if proved_norms:
-                net = Net(dataclasses.replace(net._graph, proved_norms=True), f"{net._digest} proved")
-            return net
+            _require_shared_options(call_kwargs, batch)
+            graph = dataclasses.replace(net._graph, proved_norms=bool(proved_norms), trusts_labels=bool(trust_labels))
+            return Net(graph, net._digest + " unproved" * (not proved_norms) + " trusting" * bool(trust_labels))
     # A cause that is known comes before those of the ways in which the model just failed.
     first, *others = sorted(errors.items(), key=lambda item: str(item[1]).startswith(FAILED))
     if details := [f"With x {way}: {error}" for way, error in others if str(error) != str(first[1])]:
@@ -101,15 +114,15 @@ def _ways_to_pass(x: Any) -> list[tuple[str, Any, bool]]:
     return ways
 
 
-def _warn_of_per_example_options(options: Mapping[str, Any] | None, x: Any) -> None:
+def _require_shared_options(options: Mapping[str, Any] | None, x: Any) -> None:
     batches = [array.shape for array in jax.tree.leaves(x)]
     for path, option in jax.tree.leaves_with_path(dict(options or {})):
         shape = tuple(getattr(option, "shape", ()))
         if shape and any(shape[0] in (1, batch[0]) or shape == batch[1 : 1 + len(shape)] for batch in batches):
-            warnings.warn(
-                f"call_kwargs holds the array '{path_name(path)}' of shape {shape}, which will be applied to every "
-                "example. If it differs between examples, make it part of a pytree of inputs: x=(x, array).",
-                stacklevel=3,
+            raise ValueError(
+                f"call_kwargs holds the array '{path_name(path)}' of shape {shape}, which looks like one example's but "
+                "would be applied to all. If it differs between examples, make it part of the inputs: x=(x, array). "
+                "If it is the same for all, trace a function (params, x) that passes it to the model."
             )
 
 
@@ -122,7 +135,8 @@ def _read(model: Model, params: Params, x: Any, declared: Sequence[Form], slopes
     require_any_batch_size(program, single, telltale, arguments, jax.tree.leaves(x)[0].shape[0])
 
     output_shape = telltale.output.shape[1:]
-    about = list(arguments), dict(model.labels), inputs, output_shape, slopes, single.precision
+    untrained = model.untrained | {path for path, moves in zip(arguments, single.moves, strict=False) if not moves}
+    about = list(arguments), dict(model.labels), inputs, output_shape, slopes, single.precision, sorted(untrained)
     identity = digest(single.output, [*single.inputs, *arguments.values()], about)
     identity = digest(pair.output, [*pair.inputs, *arguments.values()], identity)
     output, ending = without_softmax(single.output)
@@ -130,7 +144,7 @@ def _read(model: Model, params: Params, x: Any, declared: Sequence[Form], slopes
     split_experts(output)
     fuse_activations(output, declared)
     builder, last = translate(single.inputs, output, is_array=inputs.is_array)
-    graph = assemble(builder, last.node, output, params, arguments, model)
+    graph = assemble(builder, last.node, output, params, arguments, model.labels, untrained)
     if not graph["layout"].used:
         raise ValueError(
             "the model's output does not depend on params. A function must read its weights from its first "
@@ -139,7 +153,10 @@ def _read(model: Model, params: Params, x: Any, declared: Sequence[Form], slopes
     if not graph["layers"]:
         raise ValueError("the model has no layers: nowhere does it multiply its input by a weight")
     original = Original(_on_used_leaves(pair.run, arguments, graph["layout"]), single.precision, ending)
-    return Net(Graph(**graph, output_shape=output_shape, inputs=inputs, original=original), identity)
+    # Only a step with no gain can apply a mask.
+    has_opaque = any(isinstance(node.operation, Opaque) for node in graph["nodes"])
+    masks = masks_of(*program(1)[:2]) if has_opaque and may_mask(output) else None
+    return Net(Graph(**graph, output_shape=output_shape, inputs=inputs, original=original, masks=masks), identity)
 
 
 def _on_used_leaves(run: Callable[..., jax.Array], arguments: Mapping[str, Value], layout: Layout) -> Any:
@@ -181,6 +198,11 @@ def _require_fixed_function(output: Value, arguments: Mapping[str, Value]) -> No
     read = readers_of(steps_behind([output]))
     if names := [p for p, v in arguments.items() if v in read and jnp.issubdtype(v.dtype, jnp.complexfloating)]:
         raise UnsupportedError(f"the model has complex weights ({listed(names)}); only real ones are supported")
+    if any(step.name.startswith("ragged_dot") for step in steps_behind([output])):
+        raise UnsupportedError(
+            "the model uses ragged_dot, which sorts the tokens of a whole batch by expert and cannot be read. Trace a "
+            "version that picks each token's expert by an index or by gates; it takes the same parameters."
+        )
     if empty := [value for value in (*read, output) if value.on_input and 0 in value.shape]:
         named = f" ({empty[0].step.name})" if empty[0].step else ""
         raise ValueError(f"a step of the model{named} gives an empty array of shape {empty[0].shape}; is x too small?")

@@ -1,15 +1,15 @@
 """Walks a program along the input's path and turns each step into nodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 
 from jaxbounds._base import UnsupportedError
 from jaxbounds.network import Opaque, Part, Step, Value, steps_behind
 from jaxbounds.tracing._builder import Builder, Flow
-from jaxbounds.tracing._constants import is_root, readers_of
-from jaxbounds.tracing._elementwise import adjust, adjustments_of
+from jaxbounds.tracing._constants import is_root, number_of, readers_of
+from jaxbounds.tracing._elementwise import Adjustment, adjust, adjustments_of
 from jaxbounds.tracing._jaxprs import subprograms
 from jaxbounds.tracing._rules import absorb_infinite_padding, rule_for
 
@@ -42,8 +42,19 @@ def translate(x: Sequence[Value], output: Value, *, is_array: bool) -> tuple[Bui
             adjustments += more
             absorbed.add(following)
             (result,) = following.outputs
-        flows[result] = adjust(builder, builder.broadcast(inputs[0], result.shape), adjustments)
+        flow = builder.broadcast(inputs[0], result.shape)
+        if _scales_scores(adjustments[-1], result, readers):
+            flow, adjustments = adjust(builder, flow, adjustments[:-1]).shared(), adjustments[-1:]
+        flows[result] = adjust(builder, flow, adjustments)
     return builder, flows[output]
+
+
+def _scales_scores(adjustment: Adjustment, result: Value, readers: Mapping[Value, list[Step]]) -> bool:
+    """Some libraries scale attention's queries and others its scores, so that number belongs to no layer."""
+    while len(readers[result]) == 1 and readers[result][0].name in ("transpose", "reshape", "squeeze"):
+        result = readers[result][0].outputs[0]
+    products = (step.name == "dot_general" and all(v.on_input for v in step.inputs) for step in readers[result])
+    return adjustment.kind != "plus" and any(products) and number_of(adjustment.operand) is not None
 
 
 def _nodes_of(builder: Builder, step: Step, inputs: Sequence[Flow]) -> list[Flow]:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxbounds import bounds
-from jaxbounds._base import Bound, Params, checked_number, progress_bar, whole_number
+from jaxbounds._base import Bound, Params, UnsupportedError, checked_number, listed, progress_bar, whole_number
 from jaxbounds._codec import coded_paths, decode, nearest_step_index, step_of
 from jaxbounds.bounds import checked_choices
 from jaxbounds.compression import encode
@@ -40,7 +40,8 @@ class Certified(NamedTuple):
       bound: The certificate.
       data: The bytes that `params` are decoded from.
       net: The traced model.
-      reference: What the bytes are added to: zeros, but for leaves that start at 1, such as a norm's scales.
+      reference: What the bytes are added to: zeros, but for leaves that start at 1, such as a norm's scales, and
+        those that do not train.
       candidates: Yours, doubled for each leaf, which pays for the reference.
     """
 
@@ -68,6 +69,7 @@ def certify(
     candidates: int = 1,
     call_kwargs: Mapping[str, Any] | None = None,
     trust_constants: bool = False,
+    trust_labels: bool = False,
     progress: bool = True,
 ) -> Certified:
     """Trains your model so that its test error can be certified from the training set alone, and certifies it.
@@ -88,7 +90,9 @@ def certify(
         seed: Fixes the initial weights, the batches and the noise.
         candidates: How many architectures and preprocessings you could have chosen among, by this data.
         call_kwargs: As for `trace`. An argument of the model such as `train` is set for inference.
-        trust_constants: As for `bounds.compression`.
+        trust_constants: As for `bounds.compression`. It also vouches for the leaves that do not train, such as those
+            of a frozen encoder, which the reference then holds.
+        trust_labels: As for `trace`.
         progress: Show the steps made, on standard error.
 
     Returns:
@@ -103,7 +107,7 @@ def certify(
     bit_cost, seed = checked_number("bit_cost", bit_cost, "[0, inf)"), whole_number("seed", seed, 0)
     example = jax.tree.map(lambda array: array[:1], input_tree(x))
     model, initial, options = for_inference(model, initial, example, seed, call_kwargs)
-    net = trace(model, initial, example, call_kwargs=options)
+    net = trace(model, initial, example, call_kwargs=options, trust_labels=trust_labels)
     checked_choices(net, delta, candidates, trust_constants)
     paths, x = coded_paths(net), checked_examples(net, x)
     labels, counted = counted_labels(net, x, y)
@@ -114,8 +118,9 @@ def certify(
     # The start may depend on the data, even by a module's own initializer, so the reference takes one paid bit from it.
     base = {path: jnp.full_like(array, (array == 1).all()) for path, array in arrays.items()}
     candidates = int(candidates) * 2 ** len(base)
-    if varied := [path for path in net._graph.statistics if (arrays[path] != base[path]).any()]:
-        raise ValueError(f"'{varied[0]}' holds trained batch statistics; start from a model with its initial ones")
+    fixed = [path for path in paths if path not in start.moving and (arrays[path] != base[path]).any()]
+    _require_free(net, fixed, trust_constants)
+    base |= {path: jnp.asarray(arrays[path], jnp.float32) for path in fixed}
     batches = random_batches(x, labels, counted, _BATCH, seed)
     with progress_bar("Steps", steps, shown=progress) as advance:
         integers, sizes = _train_integers(start, base, batches, steps, bit_cost / len(counted), seed, advance)
@@ -131,6 +136,18 @@ def certify(
         net, data, x, y, delta=delta, reference=reference, candidates=candidates, trust_constants=trust_constants
     )
     return Certified(decode(net, data, reference=reference), bound, data, net, reference, candidates)
+
+
+def _require_free(net: Net, fixed: list[str], trust_constants: bool) -> None:
+    """The leaves that do not train are not paid for, so they must not have come from the data."""
+    graph = net._graph
+    if trained := [p for p in fixed if p in graph.statistics and any(p in v.leaves for v in graph.trained_values)]:
+        raise ValueError(f"'{trained[0]}' holds trained batch statistics; start from a model with its initial ones")
+    if fixed and not trust_constants:
+        raise UnsupportedError(
+            f"the bound would not pay for the leaves that do not train: {listed(fixed)}. If they were fixed without "
+            "looking at the training data, say so with trust_constants=True."
+        )
 
 
 def _default_steps(net: Net, examples: int) -> int:

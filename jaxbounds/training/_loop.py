@@ -11,11 +11,11 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxbounds._base import is_key, whole_number
-from jaxbounds.network import input_tree
 from jaxbounds.tracing import compiled_for
+from jaxbounds.training._data import check_data, on_device
 from jaxbounds.training._descent import descend
 from jaxbounds.training._epochs import Epochs, Progress
-from jaxbounds.training._losses import check_labels, cross_entropy
+from jaxbounds.training._losses import cross_entropy
 from jaxbounds.training._penalties import StatefulPenalty
 from jaxbounds.training._saving import checked_folder, save
 from jaxbounds.training._trainable import Model, Tree, as_trainable
@@ -65,6 +65,7 @@ def train(
     initial: Tree | None = None,
     call_kwargs: Mapping[str, Any] | None = None,
     on_step: Callable[[int], object] | None = None,
+    trust_labels: bool = False,
 ) -> Run:
     """Minimise mean(loss(model(x), y)) + penalty(params), for one seed or for many at once.
 
@@ -92,6 +93,7 @@ def train(
         initial: For linen, the variables to start from in place of `model.init`'s.
         call_kwargs: Further keyword arguments for the model.
         on_step: Called after each step with the number of steps so far, as for a progress bar.
+        trust_labels: As for `trace`.
 
     Returns:
         A `Run`.
@@ -104,19 +106,14 @@ def train(
         >>> run.checkpoint_steps, bool(run.losses[-1] < run.losses[0])
         (array([ 0, 10, 20]), True)
     """
-    y, seeds, wanted = _on_device(y), np.asarray(seed), set(map(int, checkpoint_steps))
-    x = _as_inputs(x, y)
+    (x, y), seeds, wanted = on_device(x, y), np.asarray(seed), set(map(int, checkpoint_steps))
     steps = whole_number("steps", steps, 0)
-    _check_options(x, y, steps, seeds, wanted)
+    _check_options(steps, seeds, wanted)
     batch_size = len(y) if batch_size is None else min(len(y), whole_number("batch_size", batch_size, 1))
     folder = None if checkpoint_folder is None else checked_folder(checkpoint_folder, seeds)
     trainable = as_trainable(model, initial, call_kwargs)
     epochs = Epochs(trainable, optimizer, loss, _as_stateful(penalty), target_loss, len(y), batch_size)
-    if loss is cross_entropy:
-        logits, _ = jax.eval_shape(
-            lambda x: trainable.apply(*trainable.init(jax.random.key(0), x), jax.random.key(0), x), x
-        )
-        check_labels(np.asarray(y), logits.shape)
+    check_data(trainable, x, y, loss, call_kwargs, trust_labels=trust_labels)
 
     def for_each_seed(function: Callable, in_axes: tuple[int | None, ...]) -> Callable:
         return jax.vmap(function, in_axes) if seeds.ndim else function
@@ -164,11 +161,6 @@ def train(
     )
 
 
-def _on_device(array: Any) -> jax.Array:
-    """Unlike `jnp.asarray`, this compiles nothing."""
-    return array if isinstance(array, jax.Array) else jax.device_put(np.asarray(array))
-
-
 def _stack(leaves: Sequence[jax.Array], axis: int) -> jax.Array:
     """On the host, which compiles nothing, unless the leaves are random keys or are spread over devices."""
     if is_key(leaves[0]) or len(leaves[-1].devices()) > 1:
@@ -184,17 +176,7 @@ def _as_stateful(penalty: Callable[[Tree], jax.Array] | StatefulPenalty | None) 
     return StatefulPenalty(lambda _: (), lambda tree, _: (jnp.float32(0) if penalty is None else penalty(tree), ()))
 
 
-def _as_inputs(x: Tree, y: jax.Array) -> Tree:
-    """A list, or a tuple with a member for each label, holds the rows of one array."""
-    if isinstance(x, Mapping) or (isinstance(x, tuple) and y.shape[:1] != (len(x),)):
-        return jax.tree.map(_on_device, input_tree(x))
-    return _on_device(x)
-
-
-def _check_options(x: Tree, y: jax.Array, steps: int, seeds: np.ndarray, checkpoint_steps: set[int]) -> None:
-    if y.ndim == 0 or len(y) == 0 or {array.shape[:1] for array in jax.tree.leaves(x)} != {y.shape[:1]}:
-        shapes = jax.tree.map(jnp.shape, x)
-        raise ValueError(f"x and y have shapes {shapes} and {y.shape}, but need one leading axis that is not empty.")
+def _check_options(steps: int, seeds: np.ndarray, checkpoint_steps: set[int]) -> None:
     if seeds.ndim > 1 or seeds.size == 0 or not np.issubdtype(seeds.dtype, np.integer):
         raise ValueError("seed must be an integer, or a sequence of one or more integers.")
     if outside := sorted(step for step in checkpoint_steps if not 0 <= step <= steps):

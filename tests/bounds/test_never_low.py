@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxbounds as jb
 from tests.nets import each_way
@@ -52,27 +51,6 @@ def test_a_fixed_factor_does_not_flush_a_layer_to_zero():
     bound = jb.bounds.group_norm(net, params, jb.observe(net, params, X, Y)).check()
     # g = √2·1e20 · 1e-40/γ with γ = 1e-20, Ω = 2 and R_lin = 1/√n.
     assert np.exp(bound.terms["log_capacity_term"]) >= 8 * 2**0.5 * 2 / 1_000**0.5
-
-
-def test_an_nnx_reference_that_moved_with_the_model_is_refused():
-    model, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), np.eye(2, dtype=np.float32)
-    view, copy = nnx.state(model), jax.tree.map(np.array, nnx.state(model))
-    model.kernel[...] = 5 * x
-    params = nnx.state(model)
-    net = jb.trace(model, params, x)
-    sample = jb.observe(net, params, x, [0, 1])
-    with pytest.raises(ValueError, match="same NNX variables"):
-        jb.bounds.spectral_margin(net, params, sample, reference=view)
-    for same in (view, model):
-        with pytest.raises(ValueError, match="same NNX variables"):
-            jb.bounds.spectral_margin(net, same, sample, reference=same)
-    with pytest.raises(ValueError, match="same NNX variables"):
-        jb.evaluate(net, [view], reference=view, columns=["measures.distance"], progress=False)
-    assert jb.evaluate(net, [copy], reference=copy, columns=["measures.distance"], progress=False).status[0] == "ok"
-    with pytest.warns(UserWarning, match="same NNX variables"):
-        jb.measures.distance(net, params, reference=view)
-    distance = jb.measures.distance(net, params, reference=copy).value
-    assert distance == pytest.approx(np.linalg.norm(5 * x - copy["kernel"][...]), rel=1e-5)
 
 
 @pytest.mark.parametrize("scale", [8e-20, 1.2e19])

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 from scipy.optimize import brentq
 from scipy.special import rel_entr
 from scipy.stats import beta, norm
@@ -120,7 +120,7 @@ def test_a_stochastic_surrogate_draws_for_each_input(net):
 
 def test_sequences_differ_anywhere_or_by_their_share():
     eye, tokens = np.eye(2, dtype=np.float32), np.tile([0, 0, 0, 1], (300, 1))
-    net = jb.trace(lambda w, tokens: w[tokens], eye, tokens)
+    net = jb.trace(lambda w, tokens: w[tokens], eye, tokens, trust_labels=True)
     certificate = jb.bounds.holdout(net, eye, jb.observe(net, eye, tokens, tokens), delta=0.025)
     arguments = net, eye[[0, 0]], eye, certificate, tokens
     assert jb.bounds.disagreement(*arguments).terms["differences"] == 1
@@ -135,13 +135,3 @@ def test_a_certificate_of_other_weights_or_a_sigmoid_is_refused(net):
     squashed = jb.trace(lambda w, x: jax.nn.sigmoid(x @ w), ZERO, x)
     with pytest.raises(ValueError, match="sign says nothing"):
         jb.bounds.disagreement(squashed, ZERO - 1, ZERO + 1, certificate, x, surrogate_net=net)
-
-
-def test_a_reference_that_training_has_moved_is_refused():
-    model, (x, y) = nnx.Linear(DIMENSION, 1, use_bias=False, rngs=nnx.Rngs(0)), draw(100)
-    net, view = jb.trace(model, nnx.state(model), x), nnx.state(model)
-    posterior = {"mean": nnx.state(model), "scale": jax.tree.map(np.ones_like, view)}
-    with pytest.raises(ValueError, match="same NNX variables"):
-        jb.bounds.pac_bayes(net, posterior, x, y, reference=view)
-    with pytest.raises(ValueError, match="same NNX variables"):
-        jb.compression.compress(net, nnx.state(model), x, y, reference=view)

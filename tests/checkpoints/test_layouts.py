@@ -116,7 +116,7 @@ def test_a_save_that_is_not_committed_is_passed_over(tmp_path, stamped):
     with ocp.CheckpointManager(tmp_path, options=options) as manager:
         for step in (1, 2):
             manager.save(step, args=ocp.args.StandardSave({"a": step * X}))
-    for file in tmp_path.glob("2/**/commit_success.txt"):
+    for file in tmp_path.glob("2/commit_success.txt" if stamped else "2/**/commit_success.txt"):
         file.unlink()
     if not stamped:
         (tmp_path / "2/_CHECKPOINT_METADATA").write_text('{"commit_timestamp_nsecs": null}')

@@ -89,7 +89,7 @@ def test_a_sample_without_gains_says_how_to_get_them():
 def test_a_transformer_fills_fifteen_columns_and_its_plot():
     case = zoo.build("linen_transformer")
     net, y = jb.trace(case.model, case.params, case.x), case.run(case.x).argmax(1)
-    table = jb.evaluate(net, [case.params], train=(case.x, y), test=(case.x, y), progress=False)
+    table = jb.evaluate(net, [case.params], train=(case.x, y), test=(case.x[:, ::-1], y), progress=False)
     assert table.status[0] == "ok"
     assert np.isfinite(table.filter(regex=r"^(measures|rates|bounds)\.").iloc[0]).sum() >= 15
     assert "measured=True" in table.attrs["skipped"]["rates.spectral_margin"]

@@ -51,11 +51,6 @@ def test_nothing_counted_or_no_class(label):
     assert jb.observe(language_model(), W, TOKENS, np.full_like(LABELS, label)).status == jb.Status.BAD_LABEL
 
 
-def test_labels_that_were_not_shifted():
-    with pytest.warns(UserWarning, match="not shifted"):
-        jb.observe(language_model(), W, TOKENS, TOKENS)
-
-
 def test_labels_of_another_length():
     with pytest.raises(ValueError, match="labels have shape"):
         jb.observe(language_model(), W, TOKENS, LABELS[:, 1:])

@@ -215,7 +215,7 @@ def test_transformer_blocks_are_one_loop_with_the_model_s_own_gains(monkeypatch)
     x = RNG.integers(3, size=(4, 3), dtype="i4"), np.tri(4, 3, dtype="i4")
     kinds, y = jax.eval_shape(model.init, jax.random.key(0), *x), x[0][::-1]
     params = jax.tree.map(lambda kind: RNG.standard_normal(kind.shape, np.float32) / 2, kinds)
-    net = jb.trace(model, params, x)
+    net = jb.trace(model, params, x, trust_labels=True)
     assert max(block.repeats for block in blocks(net._graph, True)) >= 4
 
     def margins(probes):

@@ -102,7 +102,7 @@ def commands():
 def columns_and_terms():
     """The columns of a table, and the names of the terms behind each. Only shapes are computed for the terms."""
     net = jb.trace(model, PARAMS, X)
-    table = jb.evaluate(net, [PARAMS], train=(X, Y), test=(X, Y), progress=False)
+    table = jb.evaluate(net, [PARAMS], train=(X, Y), test=(-X, Y), progress=False)
 
     def terms(name):
         namespace, _, function = name.partition(".")

@@ -95,7 +95,7 @@ def test_ragged_chunks_and_more_checkpoints_compile_nothing_new(no_compilation):
 
 
 def test_holdout_shares_delta_among_the_checkpoints():
-    x = X[:20]
+    x = -X[:20]
     y = np.argmax(mlp(CHECKPOINTS[0], x), 1)
     table = evaluate(test=(x, y), columns=[*COLUMNS, "bounds.holdout"], delta=0.2)
     assert 0 <= table["bounds.holdout"][0] - (1 - (0.2 / 4) ** (1 / 20)) < 1e-6

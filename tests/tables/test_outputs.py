@@ -41,9 +41,9 @@ def saved(path, column="margin"):
 @pytest.mark.parametrize("name", ["t.csv", "t.json"])
 def test_rows_of_other_checkpoints_stay(tmp_path, name):
     output = tmp_path / name
-    evaluate(output, {"a": 2, "b": 3}, test=(X, Y), columns=["measures.lipschitz", "bounds.holdout"])
-    evaluate(output, {"a": 2, "./b": 3, "c": 4}, test=(X, Y), columns=["measures.lipschitz", "bounds.holdout"])
-    assert evaluate(output, {"d": 5}, test=(X, Y), columns=["measures.distance"]).checkpoint.tolist() == ["d"]
+    evaluate(output, {"a": 2, "b": 3}, test=(2 * X, Y), columns=["measures.lipschitz", "bounds.holdout"])
+    evaluate(output, {"a": 2, "./b": 3, "c": 4}, test=(2 * X, Y), columns=["measures.lipschitz", "bounds.holdout"])
+    assert evaluate(output, {"d": 5}, test=(2 * X, Y), columns=["measures.distance"]).checkpoint.tolist() == ["d"]
     assert saved(output) == {"a": 2, "./b": 3, "c": 4, "d": 5}
     np.testing.assert_allclose(jb.read_table(output)["measures.lipschitz"], [2, 3, 4, np.nan], rtol=1e-4)
     assert not list(tmp_path.glob("*earlier*"))

@@ -63,9 +63,7 @@ def test_inputs_that_do_not_fit(x, message):
 
 def test_batches_as_loaders_make_them():
     parts = [slice(0, 16), slice(16, 30)]
-    dicts = [
-        {**{k: v[rows] for k, v in BY_NAME.items()}, "labels": Y[rows], "text": ["a"], "idx": Y[rows]} for rows in parts
-    ]
+    dicts = [{**{k: v[rows] for k, v in BY_NAME.items()}, "labels": Y[rows], "text": ["a"]} for rows in parts]
     triples = [(TOKENS[rows], MASK[rows], Y[rows]) for rows in parts]
     for x, batches in ((BY_NAME, dicts), ((TOKENS, MASK), triples)):
         net = jb.trace(pooled, PARAMS, x)
@@ -73,9 +71,9 @@ def test_batches_as_loaders_make_them():
         assert row.train_error == row.test_error == pytest.approx(ERROR)
 
 
-def test_smoothed_labels_and_a_third_member():
+def test_smoothed_labels_and_a_member_of_text():
     net, smoothed = jb.trace(lambda w, x: x @ w, PARAMS["w"], X), 0.9 * np.eye(3)[Y] + 0.1 / 3
-    row = jb.evaluate(net, [PARAMS["w"]], train=[(X, smoothed, np.arange(30))], columns=[], progress=False).iloc[0]
+    row = jb.evaluate(net, [PARAMS["w"]], train=[(X, smoothed, ["a.png"] * 30)], columns=[], progress=False).iloc[0]
     assert row.train_error == pytest.approx(np.mean((X @ PARAMS["w"]).argmax(1) != Y))
 
 

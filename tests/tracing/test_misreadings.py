@@ -62,7 +62,7 @@ def test_a_harmless_use_of_the_size(model):
 
 
 def test_an_option_that_may_be_one_example_s():
-    with pytest.warns(UserWarning, match="pytree of inputs"):
+    with pytest.raises(ValueError, match="part of the inputs"):
         jb.trace(lambda w, x, mask: (x * mask) @ w, W, X[:1], call_kwargs={"mask": np.ones((1, 4), np.float32)})
 
 
@@ -135,7 +135,7 @@ def test_a_misreading_of_any_cause_is_flagged():
     assert sample.status == jb.Status.MISREAD
     assert np.isnan(jb.bounds.holdout(net, W, sample).value)
     assert jb.extend.count_errors(net, W, X, Y).status == jb.Status.MISREAD
-    row = jb.evaluate(net, [W], train=(X, Y), test=(X, Y), columns="bounds.holdout", progress=False).iloc[0]
+    row = jb.evaluate(net, [W], train=(X, Y), test=(-X, Y), columns="bounds.holdout", progress=False).iloc[0]
     assert row.status != "ok"
     assert np.isnan([row.train_error, row.test_error, row["bounds.holdout"]]).all()
 

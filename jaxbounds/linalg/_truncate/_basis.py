@@ -62,11 +62,10 @@ def checked_cut(kind: str, amount: Any) -> Cut:
     return Cut(kind, array)
 
 
-def leading_basis(w: jax.Array, cut: Cut, *, squared: bool = False) -> tuple[jax.Array, jax.Array]:
+def leading_basis(w: jax.Array, cut: Cut) -> tuple[jax.Array, jax.Array]:
     """The left singular vectors of wide matrices before the cut, and their number.
 
-    Unless the rank is static, there are as many columns as rows, and those after the cut are zero. With `squared`,
-    the cut is made on the square roots of the singular values.
+    Unless the rank is static, there are as many columns as rows, and those after the cut are zero.
     """
     entries, scale = rescale(w)
     fixed, scale = lax.stop_gradient((entries, scale))
@@ -74,7 +73,7 @@ def leading_basis(w: jax.Array, cut: Cut, *, squared: bool = False) -> tuple[jax
     def rank_of(values: jax.Array) -> jax.Array:
         if cut.kind == "threshold":
             values = values * scale[..., None]
-        return cut.rank(jnp.sqrt(values) if squared else values)
+        return cut.rank(values)
 
     vectors, values = over_batch(_by_gram)(fixed)
     rank, size = rank_of(values), values.shape[-1]
