@@ -40,6 +40,7 @@ nav:
       - models.md
       - transformers.md
       - results.md
+      - slips.md
       - catalogue.md
       - measured-gains.md
       - curvature.md

@@ -52,7 +52,7 @@ def model(params, x):
 
 
 def bound_of(params, x, y, delta):
-    net = jb.trace(model, params, x, proved_norms=True)
+    net = jb.trace(model, params, x)
     sample = jb.observe(net, params, x, y)
     print(bound := jb.bounds.convex_net(net, params, sample, margin=1.0, delta=delta / CANDIDATES, refined=True))
     return float(bound.check().value)

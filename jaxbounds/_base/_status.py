@@ -45,10 +45,10 @@ _MEANINGS = {
     Status.UNDEFINED: "the computation gave NaN",
     Status.NOT_CONVERGED: "a search did not converge within its steps, or its target lies outside the range searched",
     Status.SEEN_REFERENCE: (
-        "the reference equals the weights, and they predict the labels better than any constant does, so the reference "
-        "seems to have been trained on this data. Pass the weights from before training; an NNX state is a view, so "
-        "copy it first with jax.tree.map(jnp.copy, state). If these weights never saw this data, as pretrained ones "
-        "may not have, say so with trust_reference=True"
+        "the reference equals the weights, or shares frozen layers with them, and the net predicts the labels better "
+        "than any constant does, so the reference may have been trained on this data. Pass the weights from before "
+        "training; an NNX state is a view, so copy it first with jax.tree.map(jnp.copy, state). If these weights never "
+        "saw this data, as pretrained ones may not have, say so with trust_reference=True"
     ),
     Status.MISREAD: (
         "the traced net and the model disagree on this data, so no number can be trusted: the model depends on its "

@@ -51,12 +51,17 @@ def _beats(chance: Any, risk: Any, limit: Any, draws: Any) -> Any:
 
 
 def has_seen(weights: Kernels, reference: Kernels | None, sample: Sample, limit: Any) -> Any:
-    """Whether the reference equals weights that have learned the sample's labels. `limit` is the bound on them."""
+    """Whether the reference equals weights that have learned the sample's labels. `limit` is the bound on them.
+
+    A frozen layer is its own reference, and so is not paid for. That matters once the bound is below chance.
+    """
     is_own = is_own_reference(weights, reference)
-    if sample._labels is None or not (any_in_jax([is_own]) or is_own):
+    has_frozen = reference is not None and reference.origin == "tree" and bool(weights.net._graph.frozen_layers)
+    if sample._labels is None or not (any_in_jax([is_own]) or is_own or has_frozen):
         return np.False_
     error, limit = (xp.asarray(number, np.float32) for number in (sample.error, limit))
-    return is_own & _beats(_constant_error(sample._labels, sample._logits), error, limit, sample.draws)
+    chance = _constant_error(sample._labels, sample._logits)
+    return (is_own & _beats(chance, error, limit, sample.draws)) | (has_frozen & (limit < chance))
 
 
 def require_unseen(net: Net, params: Params, reference: Any, bound: Bound, x: Any, y: Any, **of_loss: Any) -> None:

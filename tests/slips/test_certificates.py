@@ -111,6 +111,17 @@ def test_weights_that_know_the_labels_are_their_own_reference_only_if_vouched_fo
     )
 
 
+def test_a_frozen_layer_is_its_own_reference():
+    _, trained, x, y = memorized()
+    params, start = {"scale": np.float32([[1.0, 1e-9], [1e-9, 1.0]])}, {"scale": np.eye(2, dtype=np.float32) - 1e-6}
+    net = jb.trace(lambda p, x: jax.nn.relu(x @ trained["w"]) @ p["scale"], params, x)
+    x, y = np.tile(x, (10, 1)), np.tile(y, 10)
+    arguments = net, params, jb.observe(net, params, x, y)
+    with pytest.raises(ValueError, match="frozen layers"):
+        bounds.spectral_margin(*arguments, reference=start)
+    assert bounds.spectral_margin(*arguments, reference=start, trust_reference=True).value < 0.5
+
+
 def test_untrained_weights_may_be_their_own_reference():
     net, _, x, y = memorized()
     params = {"w": np.random.default_rng(5).normal(size=(500, 2)).astype(np.float32)}
