@@ -11,11 +11,13 @@ from pathlib import Path
 from jaxbounds._base import listed
 from jaxbounds._io import array_names, as_path, file_format, is_data_set, reading
 from jaxbounds.checkpoints._foreign import foreign_format
-from jaxbounds.checkpoints._orbax import has_commit_file, is_orbax, is_unfinished
+from jaxbounds.checkpoints._orbax import commit_time, has_commit_file, is_orbax, is_unfinished
 from jaxbounds.checkpoints._shards import SHARD, joined_shards
 from jaxbounds.checkpoints._steps import SUFFIXES, VAGUE_SUFFIXES, in_order, run_and_step
 
 _NONE = "found no Orbax, Flax msgpack, safetensors or npz checkpoint"
+# In nanoseconds. A file system's clock runs behind by up to this.
+_TICK = 10**7
 _TEMPORARY = re.compile(r"^\.|~$|orbax-checkpoint-tmp|[._-]tmp$|\.(tmp|temp|part|partial|crdownload)(\.|$)")
 
 
@@ -87,19 +89,29 @@ def _finished(paths: Collection[Path]) -> list[Path]:
 
 
 def _without_deleted(paths: Sequence[Path]) -> list[Path]:
-    """A manager with a `todelete_subdir` moves the steps that it drops into a folder beside those that it keeps."""
-    steps: dict[Path, set[tuple[str, int]]] = collections.defaultdict(set)
+    """A manager with a `todelete_subdir` moves the steps that it drops into a folder beside those that it keeps.
+
+    Unlike the folder of another manager, that one was last changed after a later step had been saved beside it.
+    """
+    steps: dict[Path, dict[int, Path]] = collections.defaultdict(dict)
     for path in paths:
-        if (numbered := re.fullmatch(r"(\D*)(\d+)", path.name)) and path.is_dir():
-            steps[path.parent].add((numbered[1], int(numbered[2])))
+        if (number := re.search(r"\d+$", path.name)) and isinstance(path, Path) and path.is_dir():
+            steps[path.parent][int(number[0])] = path
 
-    def is_dropped(folder: Path) -> bool:
-        own, kept = steps.get(folder), steps.get(folder.parent)
-        if not own or not kept or not own.isdisjoint(kept):
-            return False
-        return all(prefix == max(kept)[0] and step < max(kept)[1] for prefix, step in own)
+    def is_trash(folder: Path) -> bool:
+        own, kept = steps[folder], steps.get(folder.parent, {})
+        last, later = own[max(own)], [commit_time(path) or 0 for step, path in kept.items() if step > max(own)]
+        saved = commit_time(last) or 0
+        # A copy of the run may have lost its times.
+        has_times = abs(last.stat().st_mtime_ns - saved) < 60 * 10**9
+        return (
+            has_times
+            and kept.keys().isdisjoint(own)
+            and any(saved < t <= folder.stat().st_mtime_ns + _TICK for t in later)
+        )
 
-    return [path for path in paths if not is_dropped(path.parent)]
+    trash = set(filter(is_trash, list(steps)))
+    return [path for path in paths if path.parent not in trash]
 
 
 def _why_none(given: Path) -> str:

@@ -42,7 +42,7 @@ def has_commit_file(folder: Path) -> bool:
     return (folder / "commit_success.txt").exists()
 
 
-def _commit_time(folder: Path) -> int | None:
+def commit_time(folder: Path) -> int | None:
     """None if it is yet to come, and 0 if the checkpoint does not say."""
     try:
         return json.loads((folder / "_CHECKPOINT_METADATA").read_bytes())["commit_timestamp_nsecs"]
@@ -58,7 +58,7 @@ def is_unfinished(folder: Path, *, after_commit_files: bool) -> bool:
     """
     if has_commit_file(folder):
         return False
-    if _commit_time(folder) is None or (after_commit_files and not (isinstance(folder, Path) and _commit_time(folder))):
+    if commit_time(folder) is None or (after_commit_files and not (isinstance(folder, Path) and commit_time(folder))):
         return True
     # Items are committed before their step.
     return not is_tree(folder) and any(has_commit_file(item) for item in folder.iterdir() if item.is_dir())

@@ -10,10 +10,10 @@ from jaxbounds._base import Bound, Params, Status, UnsupportedError, any_in_jax,
 from jaxbounds.margins import IGNORED, Sample, checked_data, checked_range, count_errors
 from jaxbounds.network import Kernels, Net, bind, figures
 
-# A copy may have been saved in bfloat16.
-_ROUNDING = 2.0**-7
-# To halve so many errors is no luck.
-_TELLING_ERRORS = 24
+# A copy may have been saved in bfloat16, or in float16, which has this absolute step.
+_ROUNDING, _LEAST_STEP = 2.0**-7, 2.0**-24
+# To save this many errors, in units of the root of their number, is no luck.
+_TELLING = 2
 _GLANCE = 64
 
 
@@ -33,7 +33,9 @@ def is_own_reference(weights: Kernels, reference: Kernels | None) -> Any:
 
 def _are_close(ours: jax.Array, theirs: jax.Array) -> jax.Array:
     ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
-    return (abs(ours - theirs) <= _ROUNDING * abs(ours) + 2.0**-24 * abs(ours).max(initial=0)).all()
+    return (
+        abs(ours - theirs) <= _ROUNDING * abs(ours) + xp.minimum(_LEAST_STEP, abs(ours).max(initial=0) / 2**12)
+    ).all()
 
 
 def _constant_error(labels: jax.Array, classes: int) -> jax.Array:
@@ -47,7 +49,8 @@ def _constant_error(labels: jax.Array, classes: int) -> jax.Array:
 
 def _beats(chance: Any, risk: Any, limit: Any, draws: Any) -> Any:
     """Untrained weights can be a little better than a constant, so it takes half its errors, or a bound below it."""
-    return (limit < chance) | ((2 * risk <= chance) & (xp.asarray(draws, np.float32) * chance >= _TELLING_ERRORS))
+    is_telling = xp.asarray(draws, np.float32) * (chance - risk) ** 2 > _TELLING**2 * chance
+    return (limit < chance) | ((2 * risk <= chance) & is_telling)
 
 
 def has_seen(weights: Kernels, reference: Kernels | None, sample: Sample, limit: Any) -> Any:

@@ -29,11 +29,13 @@ class Targets:
       indices: A classifier's class for each example, [n], or for each position of a sequence, [n, ...].
       values: What the user's `loss` is given.
       padding: `Padding.rows`, if there is any and norms are taken.
+      refused: For traced labels, which cannot raise, a flag for each example that is set if they are a slip.
     """
 
     indices: Any = None
     values: Any = None
     padding: Any = None
+    refused: Any = None
     loss: Loss | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -64,11 +64,11 @@ def require_no_broadcast(shape: Shape, loss: Callable[..., jax.Array], values: A
         return
 
     def mean(outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        return jnp.mean(loss(outputs, targets), keepdims=True).ravel()
+        return jnp.mean(loss(outputs, targets))
 
-    if _mixes(CheckedLoss(mean, function_digest(mean, [outputs, targets])), outputs, targets, means=True):
+    if _ignores_pairing(CheckedLoss(mean, function_digest(mean, [outputs, targets])), outputs, targets):
         given = f"outputs of shape {outputs.shape} and targets of shape {targets.shape}"
-        raise ValueError(f"an example's loss depends on the others in its batch. {_BROADCASTS.format(given)}")
+        raise ValueError(f"the loss does not depend on which target belongs to an output. {_BROADCASTS.format(given)}")
 
 
 def _kinds(shape: Shape, values: Any) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
@@ -80,21 +80,31 @@ def _may_broadcast(outputs: jax.ShapeDtypeStruct, targets: jax.ShapeDtypeStruct)
     return outputs.size == targets.size and outputs.ndim != targets.ndim
 
 
-@functools.lru_cache(maxsize=32)
-def _mixes(loss: CheckedLoss, *kinds: jax.ShapeDtypeStruct, means: bool = False) -> bool:
+def _made_up(kinds: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     arrays = [
         (rng.random(k.shape) * (1 if jnp.issubdtype(k.dtype, jnp.floating) else 2)).astype(k.dtype) for k in kinds
     ]
     # The targets must differ between the examples, or to mix them up would change nothing.
     arrays[1][0], arrays[1][1] = 0, 1
+    return arrays
 
+
+@functools.lru_cache(maxsize=32)
+def _mixes(loss: CheckedLoss, *kinds: jax.ShapeDtypeStruct) -> bool:
     def both(*arrays: jax.Array) -> Any:
         return loss(*arrays).ravel(), jax.vmap(lambda *one: loss(*(a[None] for a in one)))(*arrays).ravel()
 
     with jax.ensure_compile_time_eval():
-        together, alone = (np.asarray(found, np.float64) for found in jax.jit(both)(*arrays))
-    if means:
-        # The batch's loss may be the examples' mean or their sum.
-        return not np.isclose(together, [alone.mean(), alone.sum()], rtol=1e-3, atol=1e-6, equal_nan=True).any()
+        together, alone = (np.asarray(found, np.float64) for found in jax.jit(both)(*_made_up(kinds)))
     return not np.allclose(together, alone, rtol=2e-2, atol=1e-6, equal_nan=True)
+
+
+@functools.lru_cache(maxsize=32)
+def _ignores_pairing(loss: CheckedLoss, *kinds: jax.ShapeDtypeStruct) -> bool:
+    """Whether a batch's loss reads the targets, but is the same in any order of them."""
+    outputs: Any
+    outputs, targets = _made_up(kinds)
+    tried = np.stack([*(np.roll(targets, shift, 0) for shift in range(_TRIED)), np.ones_like(targets)])
+    *turned, other = np.asarray(jax.jit(jax.vmap(lambda targets: loss(outputs, targets)))(tried), np.float64)
+    return np.allclose(turned, turned[0], rtol=1e-5, atol=0) and not np.isclose(other, turned[0], rtol=1e-3)

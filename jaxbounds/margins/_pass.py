@@ -159,6 +159,7 @@ def pass_status(weights: Kernels, x: Examples, targets: Targets, scores: Scores,
     if weights.is_traced or not status:
         misread = is_misread(weights.net, weights.leaves, x, scores.witness, plan.pairs)  # type: ignore[arg-type]
         status = status | flag(misread & (status == 0), Status.MISREAD)
+    status = status if targets.refused is None else status | flag(targets.refused.any(), Status.BAD_LABEL)
     if targets.indices is None:
         return status
     return status | flag((targets.indices == INVALID).any() | (targets.indices == IGNORED).all(), Status.BAD_LABEL)

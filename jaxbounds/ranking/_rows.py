@@ -48,7 +48,7 @@ def tidy(table: "pd.DataFrame") -> "pd.DataFrame":
 
 def _each_checkpoint_once(rows: "pd.DataFrame") -> "pd.DataFrame":
     """Concatenated tables may hold one checkpoint twice, which would count as two runs."""
-    results = [name for name in rows if name == "checkpoint" or is_result(name)]
+    results = [name for name in rows if name in ("checkpoint", DELTA_COLUMN) or is_result(name)]
     merged = merged_rows(records(rows[results]))
     if len(merged) == len(rows):
         return rows

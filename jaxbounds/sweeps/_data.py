@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxbounds._base import as_array, chunks_of, even_size, listed
-from jaxbounds.margins import Loss, Targets, checked_data, checked_examples, marks_of
+from jaxbounds.margins import Loss, Targets, checked_data, checked_examples
 from jaxbounds.network import Examples, Net, entries_of
 
 _HASHED_ENTRIES = 2**22
@@ -35,10 +34,6 @@ class Data:
     @property
     def draws(self) -> int:
         return len(self.x) if self.targets.counted is None else int(self.targets.counted.sum())
-
-    @functools.cached_property
-    def marks(self) -> jax.Array:
-        return marks_of(self.x)
 
     def digest(self) -> str:
         arrays, (targets, *_) = jax.tree.leaves(self.x), jax.tree.leaves(self.targets)

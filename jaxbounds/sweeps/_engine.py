@@ -149,8 +149,8 @@ class Engine:
 
     def _arguments(self, column: Column, loaded: Loaded, reference: Weights | None, sample: Any) -> dict[str, Any]:
         offered, params = self._options | {"reference": reference}, None
-        # The table checks the reference itself, for all the rows that share it.
-        offered["trust_reference"] = True
+        # The table checks its own reference, for all the rows that share it. A column checks any other.
+        offered["trust_reference"] = offered["trust_reference"] or "reference" in column.named
         if not column.takes_weights:
             params, base = (
                 Tree(dict(zip(self._reader.kinds, a, strict=False))) for a in (loaded.arrays, loaded.reference)

@@ -23,7 +23,7 @@ from jaxbounds._base import (
     progress_bar,
     traced_number,
 )
-from jaxbounds.margins import Loss, checked_examples, largest_chunk, marks_of
+from jaxbounds.margins import Loss, checked_examples, largest_chunk
 from jaxbounds.network import Leaves, Net, check_net, match_reference
 from jaxbounds.sweeps._choice import choose_columns
 from jaxbounds.sweeps._column import Column
@@ -129,10 +129,10 @@ def evaluate(
     unlabelled = {} if unlabelled is None else {each: checked_examples(each, unlabelled) for each in groups}
     data, slips = next(iter(samples.values())), dict[str, str]()
     chosen, derived, skipped = _with_holdout_apart(chosen, data.get("test"), delta / len(entries))
-    if derived and "train" in data and (reason := overlap(data["train"], data["test"].marks, "test")):
+    if derived and "train" in data and (reason := overlap(data["train"], data["test"].x, "test")):
         derived, slips[_HOLDOUT] = {}, reason
     fresh = next(iter(unlabelled.values()), None)
-    if unlabelled and "train" in data and (reason := overlap(data["train"], marks_of(fresh), "unlabelled")):
+    if unlabelled and "train" in data and (reason := overlap(data["train"], fresh, "unlabelled")):
         unlabelled, slips[DISAGREEMENT] = {}, reason
 
     # With several nets a column that was asked for by name need only apply to one.
@@ -144,8 +144,10 @@ def evaluate(
         if reader.has_reference:
             match_reference(each, Leaves(()))
         mesh = in_a_row(jax.local_devices()) if len(indices) == 1 and not reader.keeps_sharding else None
-        engines[each] = Engine(each, reader, tried, samples[each], options, batch_size, mesh)
-        described = _settings(each, samples[each], list(options.values()), reader) if hashed else ""
+        engines[each] = Engine(
+            each, reader, tried, samples[each], options | {"trust_reference": bool(trust_reference)}, batch_size, mesh
+        )
+        described = _settings(each, samples[each], [*options.values(), trust_reference], reader) if hashed else ""
         origins |= dict.fromkeys(indices, Origin(reader, described, engines[each].identities(hashed=hashed)))
         if unlabelled:
             twins |= disagreements(

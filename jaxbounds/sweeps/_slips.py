@@ -3,10 +3,10 @@
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from jaxbounds._base import Status, describe, listed
-from jaxbounds.margins import shared_examples, warn_of_copies
+from jaxbounds.margins import marks_of, shared_examples, warn_of_copies
+from jaxbounds.network import Examples
 from jaxbounds.sweeps._data import Data
 from jaxbounds.tables import Row
 
@@ -14,13 +14,13 @@ REFERENCE_CELL = "_reference"
 """A row's reference as a number from 1, which is negative if the row shows that it has seen the data."""
 
 
-def overlap(train: Data, marks: Any, name: str) -> str:
-    """Why inputs with these marks do not count as new, or "" if they do."""
-    shared = shared_examples(train.marks, marks)
+def overlap(train: Data, x: Examples, name: str) -> str:
+    """Why these inputs do not count as new, or "" if they do. One set may be a copy in half precision."""
+    shared = shared_examples(marks_of(train.x, like=x), marks_of(x, like=train.x))
     if not shared:
         return ""
     return (
-        f"{shared:,} of the {len(marks):,} {name} inputs are training inputs too, far more than chance explains; "
+        f"{shared:,} of the {len(x):,} {name} inputs are training inputs too, far more than chance explains; "
         "pass inputs that training never saw"
     )
 
@@ -59,4 +59,4 @@ class Withheld:
 def warn_of_copied_rows(samples: Mapping[str, Data], rows: Sequence[Row], roles: Mapping[str, str]) -> None:
     """`roles` names the data behind each column of bounds."""
     for role in {role for name, role in roles.items() if role in samples and any(r.get(name, 1) < 1 for r in rows)}:
-        warn_of_copies(samples[role].marks)
+        warn_of_copies(marks_of(samples[role].x))

@@ -35,12 +35,6 @@ def join_tables(paths: Sequence[Path]) -> "pd.DataFrame":
         if not {"checkpoint", "run"} <= set(table):
             raise ValueError(f"{path} is not a table that evaluate wrote: it lacks the column 'checkpoint' or 'run'")
     rows = [(path, row) for path, table in tables.items() for row in records(table)]
-    deltas = {row.get(DELTA_COLUMN) or USUAL_DELTA for _, row in rows if _has_bounds(row)}
-    if len(deltas) > 1:
-        raise ValueError(
-            f"the tables hold bounds at different δ ({listed(list(map(str, sorted(deltas))))}), which one column must "
-            "not mix; evaluate them with the same delta"
-        )
     merged = merged_rows([row for _, row in rows])
     names = {(rows[index][0], row["checkpoint"]) for index, row in merged.items()}
     if len({name for _, name in names}) < len(names):
@@ -57,19 +51,31 @@ def _has_bounds(row: Record) -> bool:
 
 def merged_rows(rows: Sequence[Record]) -> dict[int, Record]:
     """One row for each checkpoint, however its path is spelled, by the place of its first."""
+    deltas = {row.get(DELTA_COLUMN) or USUAL_DELTA for row in rows if _has_bounds(row)}
+    if len(deltas) > 1:
+        raise ValueError(
+            f"the tables hold bounds at different δ ({listed(list(map(str, sorted(deltas))))}), which one column must "
+            "not mix; evaluate them with the same delta"
+        )
     merged: dict[int, Record] = {}
     by_path: dict[tuple[str, ...], list[int]] = {}
     by_ending: dict[tuple[str, ...], list[int]] = {}
     for index, row in enumerate(rows):
         # A relative path is the ending of the absolute one, whichever folder it was relative to.
         endings = list(_endings(row["checkpoint"]))
-        alike = [*by_ending.get(endings[0], ()), *(other for ending in endings for other in by_path.get(ending, ()))]
+        real = (os.path.realpath(str(row["checkpoint"])),)
+        alike = [
+            *by_path.get(real, ()),
+            *by_ending.get(endings[0], ()),
+            *(other for ending in endings for other in by_path.get(ending, ())),
+        ]
         first = next((other for other in alike if _is_same_checkpoint(merged[other], row)), None)
         if first is not None:
             _merge(merged[first], row)
             continue
         merged[index] = dict(row)
-        by_path.setdefault(endings[0], []).append(index)
+        for path in (endings[0], real):
+            by_path.setdefault(path, []).append(index)
         for ending in endings:
             by_ending.setdefault(ending, []).append(index)
     return merged

@@ -1,5 +1,6 @@
 """Hyperparameters in the names of runs, and values that are written as text."""
 
+import collections
 import itertools
 import re
 import unicodedata
@@ -49,6 +50,7 @@ def from_names(runs: Collection[str]) -> Settings:
             )
         rest = re.sub(r"[_,;/ -]+", " ", _PAIR.sub(" ", name)).strip()
         found[run] = dict(pairs) | ({"name": rest} if rest else {})
+    _require_one_reading(names.values())
     if len({values.get("name") for values in found.values()}) == 1:
         return {run: {key: value for key, value in values.items() if key != "name"} for run, values in found.items()}
     return found
@@ -62,5 +64,20 @@ def _has_two_readings(pair: re.Match[str], following: re.Match[str] | None) -> b
     """In act=leaky_relu_width=64 the middle word may belong to either side, and lr0_1 may mean 0.1."""
     value, after = pair["value"] or pair["number"], pair.string[pair.end() :]
     if re.fullmatch(_IN_NAME, value):
-        return value.isdigit() and bool(re.match(r"_\d+(?![^\W_])", after))
-    return following is not None and after.startswith("_") and "_" in (following["key"] or following["word"])
+        return value.isdigit() and bool(re.match(r"[_,-]\d+(?![^\W_])", after))
+    if following is None or following.start() > pair.end() + 1:
+        return "=" in value or after.startswith("_")
+    return "=" in value or (after.startswith("_") and "_" in (following["key"] or following["word"]))
+
+
+def _require_one_reading(names: Collection[str]) -> None:
+    """Only together do runs show that adam_bs and sgd_bs are no names of settings, or that lr01 is not lr001."""
+    pairs = {(m["key"] or m["word"], m["value"] or m["number"]) for name in names for m in _PAIR.finditer(name)}
+    everywhere = set.intersection(*({m["key"] or m["word"] for m in _PAIR.finditer(name)} for name in names))
+    endings = collections.Counter(key.rpartition("_")[2] for key in {key for key, _ in pairs} - everywhere)
+    zeros = collections.Counter((key, int(text)) for key, text in pairs if text.isdecimal() and key.lower() != "seed")
+    if unclear := [key for key, count in endings.items() if count > 1] + [k for (k, _), n in zeros.items() if n > 1]:
+        raise ValueError(
+            f"cannot read hyperparameters from the runs' names, which spell '{unclear[0]}' in ways that have two "
+            "readings. Write each as name=value with commas between, or list them in a file."
+        )

@@ -4,6 +4,7 @@ import collections
 import csv
 import io
 import json
+import math
 import os
 import re
 import unicodedata
@@ -97,21 +98,29 @@ def _spelled_alike(found: Settings) -> Settings:
 
 
 def _remarks(found: Settings) -> list[str]:
-    """The columns of text that only label the runs, such as an id or notes. No two runs would be alike with them."""
-    keys = list(dict.fromkeys(key for values in found.values() for key in values))
+    """The columns that only label the runs, such as an id or notes. No two runs would be alike with them."""
+    keys = dict.fromkeys(key for values in found.values() for key in values)
     columns = {key: [values.get(key) for values in found.values()] for key in keys}
+    levels = {key: len(set(map(repr, cells))) for key, cells in columns.items()}
+    varied = sorted((key for key in keys if levels[key] > 1), key=levels.__getitem__)
+    settings = {key for key in varied if key.lower() != _SEED}
+    grid: list[str] = []
+    for key in varied:
+        cells = collections.Counter(map(repr, zip(*(columns[each] for each in (*grid, key)), strict=True)))
+        is_full = len(cells) == math.prod(levels[each] for each in (*grid, key)) and len(set(cells.values())) == 1
+        grid += [key] if is_full and levels[key] < len(found) else []
+    # A full grid with one run at each point leaves nothing for another column to vary.
+    if settings & set(grid) and math.prod(levels[key] for key in grid) == len(found):
+        return [key for key in varied if key not in grid]
 
     def is_remark(key: str) -> bool:
         filled = [cell for cell in columns[key] if cell is not None]
-        others = {repr([values.get(other) for other in keys if other != key]) for values in found.values()}
-        settings = (columns[other] for other in keys if other != key and other.lower() != _SEED)
-        if not any(isinstance(cell, str) for cell in filled) or all(len(set(map(repr, c))) == 1 for c in settings):
-            return False
-        has_gaps, is_prose = len(filled) < len(found), any(" " in cell for cell in filled if isinstance(cell, str))
-        never_repeats, is_spare = len(set(map(repr, filled))) == len(filled), len(others) == len(found)
-        return (never_repeats and (is_prose or not has_gaps)) or (is_spare and (is_prose or has_gaps))
+        texts = [cell for cell in filled if isinstance(cell, str)]
+        is_label = len(filled) == len(found) or any(" " in text for text in texts)
+        return bool(texts) and is_label and len(set(map(repr, filled))) == len(filled)
 
-    return list(filter(is_remark, keys))
+    remarks = list(filter(is_remark, varied))
+    return remarks if settings - set(remarks) else []
 
 
 def _read(path: Any) -> Mapping[str, Any]:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxbounds.network import Masks, Step, Value, compute, steps_behind
 from jaxbounds.tracing._axes import Axes, long_axes
-from jaxbounds.tracing._constants import is_float, undecorated
+from jaxbounds.tracing._constants import is_float, readers_of, undecorated
 
-_APPLYING = {"select_n", "mul", "add", "sub"}
+_APPLYING = {"select_n", "mul", "add", "sub", "min"}
 _LAYERS = {"dot_general", "conv_general_dilated", "gather"}
 # The exponential of a score below this is 0.
 _RULED_OUT = -1e4
@@ -55,16 +55,23 @@ def _along_positions(steps: Sequence[Step], meetings: Sequence[Step], output: Va
     """The meetings that have the outputs' positions as an axis, each kind once, with those axes."""
     if len(long := long_axes(output.shape)) != 2:
         return []
-    axes, found = Axes(steps), {}
+    axes, readers, found = Axes(steps), readers_of(steps), {}
     for step in (step for step in meetings if step.name in _APPLYING and is_float(step.outputs[0])):
         (result,) = step.outputs
         # A flag times a learned vector is an embedding of the flag.
         if step.name == "mul" and not all(value.on_input for value in step.inputs):
             continue
         if own := [axis for axis in long_axes(result.shape) if axes.of(result, axis) == axes.of(output, long[0])]:
+            # Nor is it a mask if it only switches a branch that is then added to others.
+            if len(own) == 1 and readers[result] and all(map(_joins_branches, readers[result])):
+                continue
             sides = tuple(undecorated(value) for value in step.inputs if _is_side(value))
             found[step.name, result.shape, sides] = step, own
     return list(found.values())
+
+
+def _joins_branches(step: Step) -> bool:
+    return step.name == "add" and all(value.on_input and value.learned for value in step.inputs)
 
 
 def _shut_by(step: Step, axes: Sequence[int], known: dict[Value, Any]) -> jax.Array:

@@ -47,15 +47,23 @@ def posterior_at(params):
     return {"mean": params, "scale": jax.tree.map(lambda w: np.full_like(w, 1e-2), params)}
 
 
-@pytest.mark.parametrize("part", [slice(None), slice(50), slice(None, None, -3), "mixed", "float64"])
+@pytest.mark.parametrize("part", [slice(None), slice(50), slice(None, None, -3), "mixed", "float64", "float16"])
 def test_test_data_that_was_trained_on_gives_no_held_out_bound(part):
     net, params, x, y = memorized()
     others = {"mixed": [np.concatenate(p) for p in zip((x[:30], y[:30]), fresh(300), strict=True)]}
     others["float64"] = x.astype(np.float64), y
+    others["float16"] = x.astype(np.float16), y
     test = tuple(others[part]) if isinstance(part, str) else (x[part], y[part])
     with pytest.warns(UserWarning, match="test inputs are training inputs too"):
         table = table_of(net, params, train=(x, y), test=test)
     assert "bounds.holdout" not in table and "training inputs too" in table.attrs["skipped"]["bounds.holdout"]
+
+
+def test_repeats_in_the_training_set_hide_no_shared_inputs():
+    marks = np.arange(1, 801, 2, dtype=np.uint32)
+    resampled = np.random.default_rng(0).choice(marks, N)
+    assert jb.margins.shared_examples(np.tile(marks, 2), marks[:100]) == 100
+    assert jb.margins.shared_examples(resampled, resampled[:40]) == 40
 
 
 @settings(max_examples=40)
@@ -99,7 +107,7 @@ def _certificates(net, params, x, y, reference, **trust):
     ]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 def test_weights_that_know_the_labels_are_their_own_reference_only_if_vouched_for(dtype):
     net, params, x, y = memorized()
     copy = {"w": params["w"].astype(dtype)}
@@ -109,6 +117,18 @@ def test_weights_that_know_the_labels_are_their_own_reference_only_if_vouched_fo
     assert all(
         certificate().status == 0 for certificate in _certificates(net, params, x, y, copy, trust_reference=True)
     )
+
+
+def test_rare_labels_and_a_column_with_its_own_reference():
+    net, _, x, _ = memorized()
+    y = (np.arange(N) < 18).astype(int)
+    params = {"w": np.linalg.lstsq(x, 100 * np.eye(2)[y])[0].astype(np.float32)}
+    for certificate in _certificates(net, params, x, y, params):
+        with pytest.raises(ValueError, match=SEEN):
+            certificate()
+    column = {"bounds.own": functools.partial(bounds.spectral_margin, reference=params)}
+    row = table_of(net, params, [column], train=(x, y)).iloc[0]
+    assert SEEN in row["status"] and np.isnan(row["bounds.own"])
 
 
 def test_a_frozen_layer_is_its_own_reference():

@@ -158,7 +158,7 @@ def test_masks_that_hide_no_output_are_not_taken_for_padding():
 
     def with_segments(p, x):
         h = p["table"][x[0]] + x[1][..., None] * p["own"][0]
-        return (h + jax.nn.softmax(h @ h.mT) @ h) @ p["head"]
+        return (h + x[1][..., None] * (h @ p["own"])) @ p["head"]
 
     shapes = {"table": (V, 4), "memory": (4, 4), "own": (4, 4), "head": (4, V)}
     params = {name: np.float32(RNG.normal(size=shape)) for name, shape in shapes.items()}
@@ -168,6 +168,22 @@ def test_masks_that_hide_no_output_are_not_taken_for_padding():
     assert norms["memory"] == pytest.approx(np.linalg.norm(params["table"][TOKENS[RIGHT]]), rel=1e-5)
     assert norms["own"] == pytest.approx(np.linalg.norm(params["table"][TOKENS]), rel=1e-5)
     assert jb.observe(jb.trace(with_segments, params, x[:2]), params, x[:2], LABELS).status == 0
+
+
+def test_a_loss_may_not_read_padding_nor_labels_repeat_one_hot_tokens():
+    def loss(logits, labels):
+        return training.cross_entropy(logits, labels)
+
+    _, net, params = traced("keys")
+    with pytest.raises(ValueError, match="the loss reads outputs"):
+        jb.observe(net, params, (TOKENS, RIGHT), LABELS, loss=loss)
+    sample = jb.observe(net, params, (TOKENS, RIGHT), np.where(RIGHT, LABELS, -100), loss=loss).check()
+    assert sample.activation_norms[net.layer_names.index("v")] == pytest.approx(read_by_values(params, TOKENS, RIGHT))
+    w, x = np.eye(V, dtype=np.float32), np.eye(V, dtype=np.float32)[TOKENS]
+    net = jb.trace(lambda w, x: x @ w, w, x)
+    with pytest.raises(ValueError, match="not shifted"):
+        jb.observe(net, w, x, TOKENS)
+    assert jax.jit(functools.partial(jb.observe, loss=loss))(net, w, x, TOKENS).status == jb.Status.BAD_LABEL
 
 
 def _linear(inputs=3, outputs=2):
@@ -218,6 +234,7 @@ def test_training_refuses_a_loss_that_broadcasts_as_observe_does():
             with pytest.raises(ValueError, match="each output is compared with every target"):
                 call(x[:, 0], loss=squared_error)
         assert train(x[:, :1], loss=squared_error).losses[-1] < 1e-5
+        assert train(x[:, 0], loss=lambda out, y: jnp.sqrt(jnp.mean((out[:, 0] - y) ** 2))).steps == 300
 
 
 def test_whole_targets_of_a_loss_are_classes_only_if_the_user_says_so():

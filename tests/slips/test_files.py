@@ -34,6 +34,8 @@ def runs(tmp_path, monkeypatch):
 
 def test_a_checkpoint_counts_once_however_its_path_is_spelled(runs, tmp_path, monkeypatch):
     tables = runs("runs", "a.csv"), runs(tmp_path / "runs", "b.csv")
+    (tmp_path / "link").symlink_to(tmp_path / "runs")
+    assert set(jb.rank_measures(pd.concat([tables[0], runs("link", None)]))["runs"]) == {6}
     monkeypatch.chdir("runs")
     assert len(join_tables([tmp_path / "a.csv", tmp_path / "b.csv"])) == 6
     scores = jb.rank_measures(pd.concat(tables))
@@ -52,6 +54,8 @@ def test_tables_at_two_margins_or_two_deltas_are_not_mixed(runs, tmp_path):
     runs("runs/r[01]", "c.csv"), runs("runs/r[23]", "d.csv", delta=0.01), runs("runs/r[45]", "e.json", delta=0.01)
     with pytest.raises(ValueError, match=r"different δ \(0.01, 0.05\)"):
         join_tables([tmp_path / "c.csv", tmp_path / "d.csv"])
+    with pytest.raises(ValueError, match="different δ"):
+        jb.rank_measures(pd.concat([jb.read_table("c.csv"), jb.read_table("d.csv")]))
     joined = join_tables([tmp_path / "d.csv", tmp_path / "e.json"])
     assert joined["delta"].tolist() == [0.01] * 4 and "delta" not in jb.rank_measures(joined).index
 
@@ -63,9 +67,16 @@ def test_numbers_and_words_in_the_names_of_runs():
     ]
     for name in ("act=leaky_relu,weight_decay=0p5_width=64", "width64_weight_decay0.5_act=leaky_relu"):
         assert settings_by_run([name], "names")[name] == {"act": "leaky_relu", "weight_decay": 0.5, "width": 64}
-    for name in ("act=leaky_relu_width=64", "lr0_1_bs64", "lr1em3"):
+    for name in (
+        "act=leaky_relu_width=64",
+        "lr0_1_bs64",
+        "lr1em3",
+        "a=b-c=3",
+        "lr1_adam_bs4 lr1_sgd_bs4",
+        "lr01 lr001",
+    ):
         with pytest.raises(ValueError, match="cannot read hyperparameters"):
-            settings_by_run([name], "names")
+            settings_by_run(name.split(), "names")
 
 
 @pytest.mark.parametrize("seeds", [True, False])
@@ -73,6 +84,7 @@ def test_ids_notes_and_capitals_change_no_setting(tmp_path, seeds):
     clean = pd.DataFrame(itertools.product(["sgd", "adam"], [0.1, 0.01], [0, 1]), columns=["optimizer", "lr", "seed"])
     clean = clean.assign(run=list("abcdefgh"), schedule=None).drop(columns=[] if seeds else ["seed"])
     used = clean.assign(wandb_id=[f"x{i}k" for i in range(8)], notes=["", "ran twice", *[""] * 5, "slow node"])
+    used = used.assign(job=range(70, 78), state=["ok", "rerun", *["ok"] * 6]) if seeds else used
     used.loc[2, "optimizer"] = "SGD"
     found = []
     for frame in (clean, used):
@@ -117,6 +129,9 @@ def test_the_last_step_is_the_one_that_orbax_names(tmp_path):
     assert (tmp_path / "old/0").is_dir()
     assert [path.name for path in jb.checkpoints.find(tmp_path)] == ["1", "2", "3", "4"]
     assert jb.checkpoints.load(tmp_path)["w"].tolist() == [4, 4]
+    with ocp.CheckpointManager(tmp_path / "tuned") as manager:
+        manager.save(0, args=ocp.args.StandardSave({"w": np.ones(2)}))
+    assert tmp_path / "tuned/0" in jb.checkpoints.find(tmp_path)
 
 
 def test_only_our_own_files_are_replaced_and_only_whole(tmp_path, monkeypatch, capsys):
