@@ -19,7 +19,7 @@ VERSION_TESTS ?= tests/tracing tests/checkpoints tests/sweeps/test_sweep.py test
 # Packages are installed uncompiled, which is faster, so each process would compile JAX's sources again without this.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs device test-colab test-newest test-wheel clean
+.PHONY: demo test lint docs device test-colab test-newest test-h100 test-wheel clean
 
 demo: $(DEMO_ENV)/installed
 	$(DEMO_ENV)/bin/python -m jaxbounds demo
@@ -44,6 +44,10 @@ device:
 test-colab test-newest: test-%: .venv-%/installed
 	.venv-$*/bin/python $(PYTEST) $(VERSION_TESTS)
 
+# XLA's compiler for NVIDIA's GPUs needs no device, but only exists for Linux.
+test-h100: .venv-h100/installed
+	JAX_PLATFORMS=cpu JAXBOUNDS_TEST_OPTIMIZED=1 .venv-h100/bin/python $(PYTEST) tests/accelerators/test_h100.py
+
 # The wheel goes into a folder of its own, and takes its dependencies from the environment with Colab's versions.
 test-wheel: .venv-colab/installed
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && python="$(CURDIR)/.venv-colab/bin/python" && \
@@ -52,7 +56,7 @@ test-wheel: .venv-colab/installed
 	"$$python" -c 'import jaxbounds; assert "site" in jaxbounds.__path__[0]' && site/bin/jaxbounds demo
 
 clean:
-	rm -rf .venv-demo-* .venv-test-* .venv-colab .venv-newest .venv-uv build dist site
+	rm -rf .venv-demo-* .venv-test-* .venv-colab .venv-newest .venv-h100 .venv-uv build dist site
 
 CHECK_PYTHON = @$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "jaxbounds needs Python 3.11 or later: set PYTHON")'
 
@@ -71,6 +75,12 @@ $(TEST_ENV)/installed: pyproject.toml | .venv-uv/installed
 	$(CHECK_PYTHON)
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(UV) pip install --python $(@D) --editable '.[test,docs]'
+	touch $@
+
+# Apart from the other tests, in which JAX would look for a GPU if it found this plugin.
+.venv-h100/installed: pyproject.toml | .venv-uv/installed
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(UV) pip install --python $(@D) --editable '.[test]' 'jax[cuda13-local]' 'nvidia-cuda-nvcc>=13,<14'
 	touch $@
 
 # As constraints, Colab's versions make the install fail if jaxbounds would upgrade one of them.

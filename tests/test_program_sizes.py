@@ -48,3 +48,11 @@ def test_first_calls_compile_only_the_pass_and_the_check():
     table = jb.evaluate(net, [params] * 2, train=(X, Y), test=(X[:123], Y[:123]), reference="identity", progress=False)
     assert table.shape[1] > 30
     assert len(compilations) - before == 2
+
+
+def test_a_bound_stays_small_on_a_tpu():
+    params = random_params(0, (100, 64, 64, 10))
+    net = jb.trace(mlp, params, X)
+    sample = jax.eval_shape(lambda params: jb.observe(net, params, X, Y), params)
+    lowered = jax.jit(jb.bounds.spectral_margin).trace(net, params, sample).lower(lowering_platforms=("tpu",))
+    assert lowered.as_text().count("\n") <= 2700

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbounds._base import Folded, filtered_jit, fold, log_norm, log_sum
-from jaxbounds.linalg import Cut, Split, assemble, finite_eigh, leading_basis, matmul, split_at
+from jaxbounds.linalg import Cut, Split, assemble, gram_eigenpairs, leading_basis, matmul, split_at
 from jaxbounds.margins import by_layer, find_padding, rows_of
 from jaxbounds.network import Examples, GraphLayer, Leaves, Net, bind
 
@@ -99,7 +99,7 @@ def _turned(matrix: jax.Array, turn: jax.Array | None) -> jax.Array:
 
 @filtered_jit
 def _principal(turn: jax.Array | None, moments: jax.Array) -> jax.Array:
-    axes = finite_eigh(lax.stop_gradient(moments))[1][..., ::-1]
+    axes = gram_eigenpairs(lax.stop_gradient(moments))[1]
     return axes if turn is None else matmul(turn, axes)
 
 

@@ -3,11 +3,12 @@
 from jaxbounds.linalg._conv._geometry import ConvGeometry
 from jaxbounds.linalg._conv._methods import host_conv_norm, operator_norm, operator_norm_upper
 from jaxbounds.linalg._conv._norms import conv_norm, conv_norm_upper, conv_singular_values
+from jaxbounds.linalg._decompose import gram_eigenpairs
 from jaxbounds.linalg._host import host_norm, host_singular_values
-from jaxbounds.linalg._lanczos import Matvec, scramble, top_eigenpair, unit
+from jaxbounds.linalg._lanczos import Matvec, scramble, top_eigenpair
 from jaxbounds.linalg._matrices import over_batch
 from jaxbounds.linalg._power_law import FEWEST_VALUES, PowerLaw, fit_power_law, host_power_law, power_law_exponent
-from jaxbounds.linalg._products import finite_eigh, gram, matmul
+from jaxbounds.linalg._products import gram, matmul, unit
 from jaxbounds.linalg._schatten import schatten_norm, without_noise
 from jaxbounds.linalg._schatten_cover import log_cover_sizes, schatten_log_covering_number
 from jaxbounds.linalg._singular_values import singular_values

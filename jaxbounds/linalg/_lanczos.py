@@ -15,11 +15,15 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxbounds.linalg._powers import tolerance_for
+from jaxbounds.linalg._products import unit
 from jaxbounds.linalg._tridiagonal import Tridiagonal, hidden_weight, host_hidden_weight, largest_eigenvalue
 
 Matvec = Callable[[jax.Array], jax.Array]
 
 _STEPS_PER_CHECK = 8
+# There each check makes the device wait for its host.
+_STEPS_PER_CHECK_ON_ACCELERATORS = 32
 _SIZE_TO_CHECK_EVERY_STEP = 2**14
 _MAX_STEPS = 512
 # The chance, over start vectors and for the worst spectrum, of stopping outside the tolerance.
@@ -55,15 +59,15 @@ def top_eigenpair(
     start = _start_vector(jnp.asarray(seed, jnp.uint32), size, dtype)
     # Both passes then share one trace of it.
     matvec = jax.jit(matvec, inline=True)
-    value, steps = _eigenvalue(matvec, start, _tolerance(dtype) if tolerance is None else tolerance)
-    return value, _eigenvector(matvec, start, value, steps)
+    value, rounds = _eigenvalue(matvec, start, tolerance_for(dtype) if tolerance is None else tolerance)
+    return value, _eigenvector(matvec, start, value, rounds)
 
 
 def host_top_eigenvalue(
     matvec: Callable[[np.ndarray], np.ndarray], size: int, weights: np.ndarray, tolerance: float | None = None
 ) -> float:
     """The value of `top_eigenpair`, by the same rule in NumPy. The operator's `weights` give the type and the seed."""
-    reach = 1 + (tolerance or _tolerance(weights.dtype))
+    reach = 1 + (tolerance or tolerance_for(weights.dtype))
     response = weights @ np.sin(np.arange(1, weights.shape[-1] + 1, dtype=weights.dtype))
     start = np.random.default_rng(zlib.crc32(response.tobytes())).uniform(-1, 1, size).astype(weights.dtype)
     previous, current = np.zeros_like(start), start / np.linalg.norm(start)
@@ -83,12 +87,17 @@ def host_top_eigenvalue(
     return value
 
 
-def _tolerance(dtype: DTypeLike) -> float:
-    return 2e-4 if jnp.finfo(dtype).bits <= 32 else 1e-8
+def _round(step: Callable[[Any], Any], state: Any) -> Any:
+    """The steps between two checks."""
+    step = jax.jit(step, inline=True)
+    return lax.platform_dependent(
+        cpu=lambda: lax.fori_loop(0, _STEPS_PER_CHECK, lambda _, state: step(state), state),
+        default=lambda: lax.fori_loop(0, _STEPS_PER_CHECK_ON_ACCELERATORS, lambda _, state: step(state), state),
+    )
 
 
 def _most_steps(size: int) -> int:
-    return min(_MAX_STEPS, _STEPS_PER_CHECK * math.ceil(4 * size / _STEPS_PER_CHECK))
+    return min(_MAX_STEPS, 4 * size + -4 * size % _STEPS_PER_CHECK_ON_ACCELERATORS)
 
 
 def scramble(bits: Any) -> Any:
@@ -96,11 +105,6 @@ def scramble(bits: Any) -> Any:
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
-
-
-def unit(vector: jax.Array) -> jax.Array:
-    """Scales the last axis to length 1, and leaves zero as it is."""
-    return _divide(vector, jnp.sqrt(_inner(vector, vector)))
 
 
 def _start_vector(seed: jax.Array, size: int, dtype: DTypeLike) -> jax.Array:
@@ -143,9 +147,9 @@ def _eigenvalue(matvec: Matvec, start: jax.Array, tolerance: float) -> tuple[jax
     *batch, size = start.shape
     capacity = _most_steps(size)
     Progress = tuple[Recurrence, Tridiagonal]
-    Search = tuple[Progress, jax.Array, jax.Array]
+    Search = tuple[Progress, jax.Array, jax.Array, jax.Array]
 
-    def step(_: int, progress: Progress) -> Progress:
+    def step(progress: Progress) -> Progress:
         state, matrix = progress
         state, diagonal = advance(matvec, state)
         return state, Tridiagonal(
@@ -157,28 +161,28 @@ def _eigenvalue(matvec: Matvec, start: jax.Array, tolerance: float) -> tuple[jax
         )
 
     def extend(search: Search) -> Search:
-        state, matrix = lax.fori_loop(0, _STEPS_PER_CHECK, step, search[0])
+        state, matrix = _round(step, search[0])
         value = largest_eigenvalue(matrix)
-        return (state, matrix), value, in_doubt(matrix, value, value * (1 + tolerance), size)
+        return (state, matrix), value, in_doubt(matrix, value, value * (1 + tolerance), size), search[3] + 1
 
     def unsettled(search: Search) -> jax.Array:
-        (_, matrix), _, doubt = search
+        (_, matrix), _, doubt, _ = search
         return doubt & (matrix.size < capacity)
 
     empty = jnp.zeros((capacity, *batch), start.dtype)
     one = jnp.ones(batch, start.dtype)
     progress = begin(start), Tridiagonal(empty, empty, jnp.int32(0))
-    (state, matrix), value, _ = lax.while_loop(unsettled, extend, (progress, one, jnp.array(True)))
-    return jnp.where(jnp.isnan(state.coupling), jnp.nan, value), matrix.size
+    (state, _), value, _, rounds = lax.while_loop(unsettled, extend, (progress, one, jnp.array(True), jnp.int32(0)))
+    return jnp.where(jnp.isnan(state.coupling), jnp.nan, value), rounds
 
 
-def _eigenvector(matvec: Matvec, start: jax.Array, value: jax.Array, steps: jax.Array) -> jax.Array:
+def _eigenvector(matvec: Matvec, start: jax.Array, value: jax.Array, rounds: jax.Array) -> jax.Array:
     """One inverse iteration: solves (shift·I − A)·x = start in the same Krylov space, as conjugate gradients would."""
     eps = jnp.finfo(start.dtype).eps
     scale = jnp.where(value == 0, 1, value)
     Solve = tuple[Recurrence, jax.Array, jax.Array, jax.Array, jax.Array]
 
-    def step(_: int, solve: Solve) -> Solve:
+    def step(solve: Solve) -> Solve:
         state, ratio, weight, direction, solution = solve
         following, diagonal = advance(matvec, state)
         pivot = (scale * (1 + 4 * eps) - diagonal - state.coupling * ratio) / scale
@@ -192,4 +196,4 @@ def _eigenvector(matvec: Matvec, start: jax.Array, value: jax.Array, steps: jax.
 
     zero = jnp.zeros_like(start)
     solve = begin(start), jnp.zeros_like(value), jnp.ones_like(value), zero, zero
-    return unit(lax.fori_loop(0, steps, step, solve)[-1])
+    return unit(lax.fori_loop(0, rounds, lambda _, solve: _round(step, solve), solve)[-1])

@@ -1,5 +1,8 @@
 """Products of batches of matrices, at full precision."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,29 +27,25 @@ def einsum(subscripts: str, a: Any, b: Any) -> Any:
     return np.einsum(subscripts, a, b, optimize=True)
 
 
-def finite_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`eigh`, with NaN at once for a matrix that is not finite, on which a TPU's would never end."""
-    is_finite = jnp.isfinite(matrix).all((-2, -1), keepdims=True)
-    largest = jnp.where(is_finite, abs(matrix).max((-2, -1), keepdims=True), 0)
-    scale = jnp.where(largest > 0, largest, 1)
-    values, vectors = jnp.linalg.eigh(jnp.where(is_finite, matrix / scale, 0))
-    return jnp.where(is_finite[..., 0], values * scale[..., 0], jnp.nan), jnp.where(is_finite, vectors, jnp.nan)
-
-
 def gram(w: jax.Array) -> jax.Array:
     """The smaller of W·Wᵀ and Wᵀ·W."""
     wide = w.shape[-2] <= w.shape[-1]
     subscripts, axis = ("...ik,...jk->...ij", w.ndim - 1) if wide else ("...ki,...kj->...ij", w.ndim - 2)
-    pieces = (w.shape[axis] - 1) // LONGEST_SUM
+    if w.shape[axis] <= LONGEST_SUM:
+        return einsum(subscripts, w, w)
+    # Each piece takes a part of every device's share of the long axis, so that none is moved.
+    devices = math.gcd(max(1, jax.typeof(w).sharding.mesh.size), w.shape[axis], LONGEST_SUM)
+    pieces, run = (w.shape[axis] - 1) // LONGEST_SUM, LONGEST_SUM // devices
+    w = w.reshape(*w.shape[:axis], devices, -1, *w.shape[axis + 1 :])
 
     def product(piece: jax.Array) -> jax.Array:
+        piece = piece.reshape(*piece.shape[:axis], -1, *piece.shape[axis + 2 :])
         return einsum(subscripts, piece, piece)
 
     def add_piece(index: jax.Array, total: jax.Array) -> jax.Array:
-        return total + product(lax.dynamic_slice_in_dim(w, index * LONGEST_SUM, LONGEST_SUM, axis))
+        return total + product(lax.dynamic_slice_in_dim(w, index * run, run, axis + 1))
 
-    last = product(lax.slice_in_dim(w, pieces * LONGEST_SUM, None, axis=axis))
-    return lax.fori_loop(0, pieces, add_piece, last) if pieces else last
+    return lax.fori_loop(0, pieces, add_piece, product(lax.slice_in_dim(w, pieces * run, None, axis=axis + 1)))
 
 
 def gram_roundings(length: int) -> int:
@@ -54,24 +53,32 @@ def gram_roundings(length: int) -> int:
     return min(length, LONGEST_SUM) + (length - 1) // LONGEST_SUM
 
 
+def unit(vector: jax.Array) -> jax.Array:
+    """Scales the last axis to length 1, and leaves zero as it is."""
+    length = jnp.sqrt(jnp.sum(vector * vector, -1, keepdims=True))
+    return vector * jnp.where(length == 0, 0, 1 / length)
+
+
 def apply(w: jax.Array, x: jax.Array) -> jax.Array:
     """W·x for each matrix."""
-    if _is_halved(w):
-        return apply(_halves(w), jnp.stack([x, x], axis=-2)).reshape(w.shape[:-1])
-    return einsum("...ij,...j->...i", w, x)
+    product = functools.partial(einsum, "...ij,...j->...i")
+    return _or_halved(product, lambda halves: product(halves, jnp.stack([x, x], axis=-2)).reshape(w.shape[:-1]), w, x)
 
 
 def apply_transposed(w: jax.Array, x: jax.Array) -> jax.Array:
     """Wᵀ·x for each matrix."""
-    if _is_halved(w):
-        return jnp.sum(apply_transposed(_halves(w), x.reshape(*x.shape[:-1], 2, -1)), axis=-2)
-    return einsum("...i,...ij->...j", x, w)
+
+    def product(w: jax.Array, x: jax.Array) -> jax.Array:
+        return einsum("...i,...ij->...j", x, w)
+
+    return _or_halved(product, lambda halves: product(halves, x.reshape(*x.shape[:-1], 2, -1)).sum(-2), w, x)
 
 
-def _is_halved(w: jax.Array) -> bool:
+def _or_halved(product: Callable[..., Any], of_halves: Callable[..., Any], w: jax.Array, x: jax.Array) -> jax.Array:
     """XLA's CPU backend gives a lone matrix-vector product one thread, but shares out a batch of two halves."""
-    return w.size == w.shape[-2] * w.shape[-1] >= _HALVED_ENTRIES and w.shape[-2] % 2 == 0
-
-
-def _halves(w: jax.Array) -> jax.Array:
-    return w.reshape(*w.shape[:-2], 2, -1, w.shape[-1])
+    is_lone = w.size == w.shape[-2] * w.shape[-1] >= _HALVED_ENTRIES and w.shape[-2] % 2 == 0
+    if not is_lone or jax.typeof(w).sharding.mesh.size > 1:
+        return product(w, x)
+    return lax.platform_dependent(
+        cpu=lambda: of_halves(w.reshape(*w.shape[:-2], 2, -1, w.shape[-1])), default=lambda: product(w, x)
+    )

@@ -6,6 +6,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxbounds._base import auto_sharded
+from jaxbounds.linalg._decompose import svd_of_tall, svd_values
 from jaxbounds.linalg._matrices import as_matrices, over_batch, rescale
 from jaxbounds.linalg._products import matmul
 
@@ -43,12 +44,12 @@ def singular_values(w: ArrayLike) -> jax.Array:
 
 def _values(w: jax.Array) -> jax.Array:
     entries, scale = rescale(w)
-    return scale[..., None] * jnp.linalg.svd(entries, compute_uv=False)
+    return scale[..., None] * svd_values(entries)
 
 
 def _decomposition(w: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     entries, scale = rescale(w)
-    left, values, right = jnp.linalg.svd(entries, full_matrices=False)
+    left, values, right = svd_of_tall(entries)
     return left, scale[..., None] * values, right
 
 

@@ -8,9 +8,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxbounds._base import auto_sharded
-from jaxbounds.linalg._lanczos import scramble, top_eigenpair, unit
+from jaxbounds.linalg._lanczos import scramble, top_eigenpair
 from jaxbounds.linalg._matrices import as_matrices, over_batch, rescale
-from jaxbounds.linalg._products import LONGEST_SUM, apply, apply_transposed, gram
+from jaxbounds.linalg._powers import by_size, top_by_squaring
+from jaxbounds.linalg._products import LONGEST_SUM, apply, apply_transposed, gram, unit
 
 # Small enough to stay in a CPU's cache, large enough for XLA to share a product between threads.
 GROUP_BYTES = 2 * 2**20
@@ -79,13 +80,14 @@ def _top_triplet(w: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     rows, columns = w.shape[-2:]
     there, back = (apply_transposed, apply) if rows <= columns else (apply, apply_transposed)
     short, long = sorted((rows, columns))
-    # The Gram matrix pays for itself when it is small, or when W is too long to be read again at every step.
-    if short <= 64 or (short <= 1024 and long > 2 * LONGEST_SUM):
-        square, near = top_of_gram(gram(entries))
-    else:
-        square, near = top_eigenpair(
-            lambda x: back(entries, there(entries, x)), short, w.dtype, seed=matrix_seed(entries)
-        )
+
+    def by_lanczos() -> tuple[jax.Array, jax.Array]:
+        # The Gram matrix pays for itself when it is small, or when W is too long to be read again at every step.
+        if short <= 64 or (short <= 1024 and long > 2 * LONGEST_SUM):
+            return top_of_gram(gram(entries))
+        return top_eigenpair(lambda x: back(entries, there(entries, x)), short, w.dtype, seed=matrix_seed(entries))
+
+    square, near = by_size(short, by_lanczos, lambda: top_by_squaring(gram(entries)))
     far = unit(there(entries, near))
     left, right = (near, far) if rows <= columns else (far, near)
     return scale * jnp.sqrt(square), jnp.where(jnp.isnan(scale)[..., None], jnp.nan, left), right

@@ -1,4 +1,4 @@
-"""An upper bound on the largest singular value, checked by a Cholesky factorization."""
+"""An upper bound on the largest singular value, checked by a Cholesky factorization or by squaring."""
 
 import functools
 import math
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxbounds._base import any_in_jax, auto_sharded, device_error, xp
 from jaxbounds.linalg._loops import while_loop
 from jaxbounds.linalg._matrices import as_matrices, magnitude_bits, over_batch, rescale, schedule
+from jaxbounds.linalg._powers import by_size, ceiling_by_squaring
 from jaxbounds.linalg._products import apply, apply_transposed, gram, gram_roundings
 from jaxbounds.linalg._spectral_norm import GROUP_BYTES, top_of_gram, with_norm_derivative
 
@@ -27,9 +28,10 @@ def spectral_norm_upper(w: ArrayLike, *, proved: bool = False) -> jax.Array:
     """Bounds the largest singular value from above: ‖W‖₂ ≤ result ≤ (1 + 1e-3)·‖W‖₂.
 
     ‖W‖₂² < t exactly when t·I − W·Wᵀ has a Cholesky factorization. An estimate proposes t, the factorization checks it,
-    and an allowance for rounding is added, so a poor estimate costs time but cannot make the result too low. The
-    allowance covers the worst case in float64, and in float32 up to about 128 × 128; for larger float32 matrices it
-    assumes that rounding errors do not all align. The derivative is that of `spectral_norm`.
+    and an allowance for rounding is added, so a poor estimate costs time but cannot make the result too low. An
+    accelerator squares W·Wᵀ instead, up to a side of 1,024. The allowance covers the worst case in float64, and in
+    float32 up to about 100 × 100; for larger float32 matrices it assumes that rounding errors do not all align. The
+    derivative is that of `spectral_norm`.
 
     Args:
         w: Real matrices of shape `[..., rows, columns]`.
@@ -55,22 +57,25 @@ def spectral_norm_upper(w: ArrayLike, *, proved: bool = False) -> jax.Array:
 
 @functools.cache
 def _upper(proved: bool) -> Callable[[jax.Array], jax.Array]:
-    return with_norm_derivative(over_batch(functools.partial(_checked_norm, proved=proved), group_bytes=GROUP_BYTES))
+    return with_norm_derivative(over_batch(functools.partial(checked_norm, proved=proved), group_bytes=GROUP_BYTES))
 
 
-@functools.partial(jax.jit, static_argnames="proved")
-def _checked_norm(w: jax.Array, *, proved: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("proved", "always_squared"))
+def checked_norm(w: jax.Array, *, proved: bool, always_squared: bool = False) -> jax.Array:
     """`spectral_norm_upper` of all the matrices in step."""
     entries, scale = rescale(w)
-    matrix = gram(entries)
-    square = schedule(eigenvalue_ceiling, matrix, top_of_gram(matrix)[0])
-    if proved:
-        square += schedule(functools.partial(worst_rounding, depth=gram_roundings(max(w.shape[-2:]))), matrix, square)
-    else:
-        square *= 1 + rounding_allowance(w.shape[-2], w.shape[-1], w.dtype)
-    bound = scale * jnp.sqrt(square)
+    matrix, depth = gram(entries), gram_roundings(max(w.shape[-2:]))
+
+    def by_cholesky() -> jax.Array:
+        square = schedule(eigenvalue_ceiling, matrix, top_of_gram(matrix)[0])
+        if proved:
+            return square + schedule(functools.partial(worst_rounding, depth=depth), matrix, square)
+        return square * (1 + rounding_allowance(w.shape[-2], w.shape[-1], w.dtype))
+
+    by_squaring = functools.partial(ceiling_by_squaring, matrix, depth, proved=proved)
+    bound = scale * jnp.sqrt(by_squaring() if always_squared else by_size(matrix.shape[-1], by_cholesky, by_squaring))
     # Where roots and quotients are inexact, they are at least 16 times as good as the logarithm.
-    bound *= 1 + device_error().astype(w.dtype) / 8
+    bound *= 1 + device_error().astype(w.dtype) / 4
     if proved:
         # `device_error` lets a root pass that is off by up to 8 units in the last place.
         bound *= 1 + 8 * float(jnp.finfo(w.dtype).eps)

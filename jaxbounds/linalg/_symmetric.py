@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbounds._base import unit_scaled
-from jaxbounds.linalg._lanczos import Matvec, Recurrence, advance, begin, in_doubt, unit
+from jaxbounds.linalg._lanczos import Matvec, Recurrence, advance, begin, in_doubt
 from jaxbounds.linalg._matrices import over_batch
+from jaxbounds.linalg._products import unit
 from jaxbounds.linalg._tridiagonal import Tridiagonal, largest_eigenvalue
 
 
@@ -62,7 +63,7 @@ def quadrature(matvec: Matvec, start: jax.Array, steps: int) -> tuple[jax.Array,
 
     (_, scale), (diagonal, coupling) = lax.scan(step, (begin(unit(start)), jnp.zeros((), start.dtype)), length=steps)
     matrix = jnp.diag(diagonal) + jnp.diag(coupling[:-1], 1) + jnp.diag(coupling[:-1], -1)
-    nodes, vectors = over_batch(_eigenpairs)(jnp.nan_to_num(matrix))
+    nodes, vectors = over_batch(_eigenpairs)(jnp.where(jnp.isfinite(matrix).all(), matrix, 0))
     return jnp.where(jnp.isfinite(matrix).all(), scale * nodes, jnp.nan), vectors[0] ** 2
 
 

@@ -1,4 +1,8 @@
-"""The symmetric tridiagonal matrices that Lanczos builds, handled by scalar recurrences rather than LAPACK."""
+"""The symmetric tridiagonal matrices that Lanczos builds, without LAPACK.
+
+A CPU runs scalar recurrences as long as the matrix. An accelerator would wait for its host at each of their steps, and
+takes a fixed number of steps on whole arrays.
+"""
 
 import functools
 import math
@@ -7,6 +11,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxbounds.linalg._powers import top_by_squaring
 
 
 class Tridiagonal(NamedTuple):
@@ -21,6 +27,22 @@ class Tridiagonal(NamedTuple):
 @functools.partial(jax.jit, inline=True)
 def largest_eigenvalue(matrix: Tridiagonal) -> jax.Array:
     """The top eigenvalue of a tridiagonal matrix, to rounding. Unused entries of the diagonal must not exceed it."""
+    return lax.platform_dependent(matrix, cpu=_by_bisection, default=_by_squaring)
+
+
+def _by_squaring(matrix: Tridiagonal) -> jax.Array:
+    diagonal, coupling = (jnp.moveaxis(buffer, 0, -1)[..., None] for buffer in matrix[:2])
+    shape = *diagonal.shape[:-1], len(matrix.diagonal)
+    row, column = (lax.broadcasted_iota(jnp.int32, shape, len(shape) - back) for back in (2, 1))
+    used = (row < matrix.size) & (column < matrix.size)
+    # Below every eigenvalue, so that what is squared has none that is negative.
+    floor = jnp.where(used, diagonal, jnp.inf).min((-2, -1), keepdims=True) - 2 * coupling.max(-2, keepdims=True)
+    upper = jnp.where(column == row + 1, coupling, 0)
+    dense = jnp.where(used, jnp.where(row == column, diagonal - floor, upper + upper.mT), 0)
+    return top_by_squaring(dense, 8 * float(jnp.finfo(dense.dtype).eps))[0] + floor[..., 0, 0]
+
+
+def _by_bisection(matrix: Tridiagonal) -> jax.Array:
     dtype = matrix.diagonal.dtype
     # Each pass tries several shifts to fill the vector lanes, unless the batch fills them already.
     bits = 1 if matrix.diagonal[0].size >= 32 else 3
@@ -58,7 +80,28 @@ def hidden_weight(matrix: Tridiagonal, shift: jax.Array) -> jax.Array:
     This is the Christoffel function 1 / Σ pⱼ(shift)² of the Lanczos polynomials; `shift` must not be below T's top
     eigenvalue, and has the shape `[shifts, *batch]`.
     """
+    total = lax.platform_dependent(matrix, shift, cpu=_squares_in_turn, default=_squares_by_doubling)
+    # The sum overflows, or divides by zero, once the Krylov space is exhausted: then nothing is hidden.
+    return jnp.where(jnp.isfinite(total), 1 / total, 0)
 
+
+def _squares_by_doubling(matrix: Tridiagonal, shift: jax.Array) -> jax.Array:
+    """A step of the recurrence is a 2 × 2 matrix, and all the products of the first j take log₂ passes."""
+    diagonal, coupling = matrix.diagonal[:, None], matrix.coupling[:, None]
+    slope = (shift[None] - diagonal) / coupling
+    place = lax.broadcasted_iota(jnp.int32, slope.shape, 0)
+    steps = jnp.stack(jnp.broadcast_arrays(jnp.zeros_like(slope), coupling, -1 / coupling, slope))
+    steps = steps.reshape(2, 2, *slope.shape)
+
+    def double(products: jax.Array, reach: jax.Array) -> tuple[jax.Array, None]:
+        longer = (products[:, :, None] * jnp.roll(products, reach, 2)[None]).sum(1)
+        return jnp.where(place[None, None] >= reach, longer, products), None
+
+    values = lax.scan(double, steps, 1 << jnp.arange((len(diagonal) - 1).bit_length(), dtype=jnp.int32))[0][1, 1]
+    return 1 + jnp.where(place < matrix.size, values**2, 0).sum(0)
+
+
+def _squares_in_turn(matrix: Tridiagonal, shift: jax.Array) -> jax.Array:
     def extend(j: jax.Array, state: jax.Array) -> jax.Array:
         behind, value, total = state
         coupling = _row(matrix.coupling, j)[None]
@@ -66,9 +109,7 @@ def hidden_weight(matrix: Tridiagonal, shift: jax.Array) -> jax.Array:
         return jnp.stack([coupling * value, following, total + following**2])
 
     one = jnp.ones_like(shift)
-    total = lax.fori_loop(0, matrix.size, extend, jnp.stack([0 * one, one, one]))[2]
-    # The sum overflows, or divides by zero, once the Krylov space is exhausted: then nothing is hidden.
-    return jnp.where(jnp.isfinite(total), 1 / total, 0)
+    return lax.fori_loop(0, matrix.size, extend, jnp.stack([0 * one, one, one]))[2]
 
 
 def host_hidden_weight(diagonals: list[float], couplings: list[float], shift: float) -> float:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxbounds._base import Params, checked_number, log_add, traced_number
 from jaxbounds.bounds import log_convex_norm, log_convex_price
 from jaxbounds.extend import Weights, dense_chain
-from jaxbounds.linalg import finite_eigh, gram, over_batch
+from jaxbounds.linalg import gram, gram_eigenpairs, over_batch
 from jaxbounds.margins import observe
 from jaxbounds.measures import path_norm
 from jaxbounds.network import Net, bind, check_net, match_reference
@@ -65,8 +65,8 @@ def schatten_penalty(
 
     @over_batch
     def value_and_gradient(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-        squares, axes = finite_eigh(gram(matrix))
-        logs = jnp.log1p(jnp.maximum(squares, 0) / smoothing**2)
+        squares, axes = gram_eigenpairs(gram(matrix))
+        logs = jnp.log1p(squares / smoothing**2)
         slopes = p * smoothing ** (p - 2) * jnp.exp((p / 2 - 1) * logs)
         return smoothing**p * jnp.expm1(p / 2 * logs).sum(-1), spectral_multiple(matrix, axes, slopes)
 

@@ -9,7 +9,7 @@ import optax
 
 from jaxbounds._base import Params, UnsupportedError, checked_choice, filtered_jit, listed, per_layer, traced_number
 from jaxbounds.edits import Written, in_tree, require_writable, spacing, written
-from jaxbounds.linalg import finite_eigh, gram, over_batch
+from jaxbounds.linalg import gram, gram_eigenpairs, over_batch
 from jaxbounds.network import (
     Kernels,
     Leaves,
@@ -159,5 +159,5 @@ def _limited(net: Net, leaves: Leaves, limits: dict[int, Any], method: str) -> W
 @over_batch
 def _excess(matrix: jax.Array) -> jax.Array:
     """The part of a matrix by which its singular values pass 1; exactly zero if none does."""
-    squares, axes = finite_eigh(gram(matrix))
+    squares, axes = gram_eigenpairs(gram(matrix))
     return spectral_multiple(matrix, axes, jnp.where(squares <= 1, 0, 1 - jax.lax.rsqrt(squares)))

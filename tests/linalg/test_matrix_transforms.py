@@ -90,7 +90,7 @@ def test_groups_cover_a_batch_that_they_do_not_divide(group_size):
 def test_the_accelerator_schedule_gives_the_same_answers(norm, monkeypatch):
     taken = []
 
-    def as_accelerator(*arrays, cpu, default):
+    def as_accelerator(*arrays, default, **_):
         taken.append(default)
         return default(*arrays)
 

@@ -16,15 +16,17 @@ from jaxbounds.linalg._conv._squaring import norm_ceilings
 from jaxbounds.linalg._host import host_norm
 from jaxbounds.linalg._lanczos import top_eigenpair
 from jaxbounds.linalg._loops import scan
-from jaxbounds.linalg._products import einsum
+from jaxbounds.linalg._powers import top_by_squaring
+from jaxbounds.linalg._products import einsum, gram
 from jaxbounds.linalg._singular_values import singular_values
 from jaxbounds.linalg._spectral_norm import matrix_seed, spectral_norm
-from jaxbounds.linalg._spectral_norm_upper import spectral_norm_upper
+from jaxbounds.linalg._spectral_norm_upper import checked_norm, spectral_norm_upper
 
 # Relative errors of the squared norm: a first look at every block, then a close one at those that may be the largest.
 _TOLERANCES = (0.3, 1e-3)
 _ENTRIES_IN_CACHE = 2**18
 _ENTRIES_IN_MEMORY = 2**22
+_ENTRIES_ON_ACCELERATORS = 2**25
 
 
 class Blocks:
@@ -93,7 +95,7 @@ def estimate_largest(blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     elif blocks.count == 1:
         norms = blocks.norm_at(0)[None]
     else:
-        norms = _by_platform(_screened_norms, blocks)
+        norms = _by_platform(functools.partial(_screened_norms, blocks), _squared_norms, blocks)
     return norms.max(), norms.argmax().astype(np.int32)
 
 
@@ -106,10 +108,10 @@ def bound_largest(blocks: Blocks, proved: bool) -> tuple[jax.Array, jax.Array]:
         norms = np.array([host_norm(blocks.one(), upper=True, proved=proved)])
     elif blocks.count == 1:
         norms = spectral_norm_upper(blocks.one(), proved=proved)[None]
-    elif proved:
-        norms = _of_every_block(functools.partial(spectral_norm_upper, proved=True), blocks)
     else:
-        norms = _by_platform(_ceilings, blocks)
+        by_squaring = functools.partial(checked_norm, proved=proved, always_squared=True)
+        checked = functools.partial(_of_every_block, functools.partial(spectral_norm_upper, proved=True))
+        norms = _by_platform(functools.partial(checked if proved else _ceilings, blocks), by_squaring, blocks)
 
     # A block's entry is a rounded sum over taps, which may cancel; so its error is relative to the taps' own sizes.
     tap_sizes = xp.sqrt(xp.sum(blocks.weights**2, axis=(-2, -1)))
@@ -127,9 +129,11 @@ def all_singular_values(blocks: Blocks) -> jax.Array:
     return values.reshape(len(blocks.frequencies), -1)[blocks.stand_ins].ravel()
 
 
-def _of_every_block(function: Callable[[jax.Array], jax.Array], blocks: Blocks) -> jax.Array:
-    """A function of real matrices, on as many blocks at a time as memory allows."""
-    chunks = _chunks(blocks.count, _ENTRIES_IN_MEMORY // (blocks.parts * blocks.entries))
+def _of_every_block(
+    function: Callable[[jax.Array], jax.Array], blocks: Blocks, entries: int = _ENTRIES_IN_MEMORY
+) -> jax.Array:
+    """A function of real matrices, on as many blocks at a time as have these entries."""
+    chunks = _chunks(blocks.count, entries // (blocks.parts * blocks.entries))
     values = lax.map(lambda indices: function(blocks.build_real(indices)), chunks)
     return values.reshape(chunks.size, *values.shape[2:])[: blocks.count]
 
@@ -144,22 +148,31 @@ def _chunks(count: int, most: int) -> np.ndarray:
     return np.minimum(np.arange(count + -count % size, dtype=np.int32), count - 1).reshape(-1, size)
 
 
-def _by_platform(norms: Callable[[Blocks, np.ndarray], jax.Array], blocks: Blocks) -> jax.Array:
-    """Gives `norms` chunks that stay in cache on a CPU, and large ones elsewhere."""
-    small, large = (_chunks(blocks.count, most // blocks.entries) for most in (_ENTRIES_IN_CACHE, _ENTRIES_IN_MEMORY))
-    if blocks.is_on_host or small.shape == large.shape:
-        return norms(blocks, small)
-    return lax.platform_dependent(cpu=lambda: norms(blocks, small), default=lambda: norms(blocks, large))
+def _in_cache(blocks: Blocks) -> np.ndarray:
+    return _chunks(blocks.count, _ENTRIES_IN_CACHE // blocks.entries)
 
 
-def _ceilings(blocks: Blocks, chunks: np.ndarray) -> jax.Array:
+def _by_platform(searching: Callable[[], Any], of_matrices: Callable[[jax.Array], Any], blocks: Blocks) -> jax.Array:
+    """A CPU drops the blocks that cannot be the largest. An accelerator squares them all, and so never waits."""
+    if blocks.is_on_host:
+        return searching()
+    return lax.platform_dependent(
+        cpu=searching, default=lambda: _of_every_block(of_matrices, blocks, _ENTRIES_ON_ACCELERATORS)
+    )
+
+
+def _squared_norms(matrices: jax.Array) -> jax.Array:
+    return jnp.sqrt(top_by_squaring(gram(matrices), _TOLERANCES[-1])[0])
+
+
+def _ceilings(blocks: Blocks) -> jax.Array:
     """Upper bounds on the blocks' norms, tight for the largest."""
 
     def visit(largest: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
         ceilings = norm_ceilings(blocks.build(indices), largest)
         return xp.maximum(largest, ceilings.max()), ceilings
 
-    return scan(visit, xp.zeros_like(blocks.weights, shape=()), chunks).ravel()[: blocks.count]
+    return scan(visit, xp.zeros_like(blocks.weights, shape=()), _in_cache(blocks)).ravel()[: blocks.count]
 
 
 def _vector_norms(blocks: Blocks) -> Any:
@@ -171,9 +184,9 @@ def _vector_norms(blocks: Blocks) -> Any:
     return scan(lengths, blocks.weights, chunks).ravel()[: blocks.count]
 
 
-def _screened_norms(blocks: Blocks, chunks: np.ndarray) -> jax.Array:
+def _screened_norms(blocks: Blocks) -> jax.Array:
     """Estimates of the blocks' norms, accurate for the largest and rough for those that cannot be."""
-    width = chunks.shape[1]
+    width = _in_cache(blocks).shape[1]
     dtype = blocks.weights.dtype
     seed = matrix_seed(blocks.weights.reshape(-1, blocks.weights.shape[-1]))
     State = tuple[jax.Array, jax.Array]

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxbounds.linalg._conv._geometry import ConvGeometry
-from jaxbounds.linalg._lanczos import Matvec, top_eigenpair, unit
-from jaxbounds.linalg._products import einsum, matmul
+from jaxbounds.linalg._lanczos import Matvec, top_eigenpair
+from jaxbounds.linalg._products import einsum, matmul, unit
 from jaxbounds.linalg._spectral_norm import matrix_seed
 
 # Of the squared norm. It is met for the worst spectrum; real errors are some ten times smaller.

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from jaxbounds.linalg._decompose import gram_eigenpairs, svd_of_tall
 from jaxbounds.linalg._matrices import over_batch, rescale
 from jaxbounds.linalg._products import gram, matmul
 
@@ -93,12 +94,12 @@ def leading_basis(w: jax.Array, cut: Cut) -> tuple[jax.Array, jax.Array]:
 
 
 def _by_gram(w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    squares, vectors = jnp.linalg.eigh(gram(w), symmetrize_input=False)
-    return vectors[..., ::-1], jnp.sqrt(jnp.maximum(squares[..., ::-1], 0))
+    squares, vectors = gram_eigenpairs(gram(w))
+    return vectors, jnp.sqrt(squares)
 
 
 def _by_svd(w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    _, values, vectors = jnp.linalg.svd(w.mT, full_matrices=False)
+    _, values, vectors = svd_of_tall(w.mT)
     return vectors.mT, values
 
 

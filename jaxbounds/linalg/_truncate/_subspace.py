@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds.linalg._lanczos import unit
+from jaxbounds.linalg._decompose import gram_eigenpairs
 from jaxbounds.linalg._matrices import rescale
-from jaxbounds.linalg._products import gram, matmul
+from jaxbounds.linalg._products import gram, matmul, unit
 from jaxbounds.linalg._truncate._basis import MOST_LOSS
 
 _MOST_STAGES = 6
@@ -95,8 +95,9 @@ def _leading_vectors(w: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     basis, moved, _ = lax.while_loop(
         is_open, improve, orthonormalised(matmul(jnp.asarray(start), matrix), jnp.int32(0))
     )
-    squares, turn = jnp.linalg.eigh(matmul(moved, basis.T))
-    squares, turn = squares[::-1][:count], turn[:, ::-1][:, :count]
+    small = matmul(moved, basis.T)
+    squares, turn = gram_eigenpairs((small + small.T) / 2)
+    squares, turn = squares[:count], turn[:, :count]
     vectors = matmul(basis.T, turn)
     residuals = jnp.linalg.norm(matmul(moved.T, turn) - vectors * squares[None], axis=0)
     skews = jnp.abs(jnp.triu(matmul(vectors.T, vectors)) - jnp.eye(count, dtype=w.dtype)).max(0)
