@@ -22,7 +22,7 @@ from jaxbounds.measures import (
     unit_capacities,
     unit_impacts,
 )
-from jaxbounds.network import Net
+from jaxbounds.network import Net, matrices, monitor
 from jaxbounds.ranking import rank_measures
 from jaxbounds.rates import all_layer_margins, input_margins, normalized_margins, spectral_log_covering_number
 from jaxbounds.reports import report
@@ -61,8 +61,10 @@ __all__ = [
     "linalg",
     "margin",
     "margin_error",
+    "matrices",
     "measures",
     "models",
+    "monitor",
     "normalized_margins",
     "observe",
     "plot",

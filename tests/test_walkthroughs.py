@@ -50,8 +50,13 @@ def test_runs(tmp_path, monkeypatch):
 
 
 def test_train_step():
-    found = run("walkthroughs/train-step.md")["found"]
-    assert found[0.1] < found[0] / 2
+    names = run("walkthroughs/train-step.md")
+    plt.close("all")
+    blocks = names["params"]["blocks"]
+    assert 1.45 < np.linalg.norm(np.float64(blocks["attention"]["out"]["kernel"][1]).reshape(32, 32), 2) <= 1.5
+    norm = np.linalg.norm(np.float64(blocks["up"]["kernel"][0]), 2)
+    assert norm <= 2 and names["metrics"]["weights"]["spectral_norm"]["blocks/up[0]"] == pytest.approx(norm, rel=0.02)
+    assert len(names["stored"].layer_names) == 18
 
 
 def test_colab():

@@ -39,7 +39,7 @@ from jaxbounds._base._logspace import (
     unit_scaled,
 )
 from jaxbounds._base._meshes import auto_sharded, is_sharded, on_auto_axes, outside_mesh, placed_like, without_mesh
-from jaxbounds._base._options import check_shape, checked_choice, checked_number, per_layer, traced_number, whole_number
+from jaxbounds._base._options import check_shape, checked_choice, checked_number, traced_number, whole_number
 from jaxbounds._base._printing import (
     Printable,
     Report,

@@ -1,7 +1,7 @@
 """Checks of options. An interval is written as in mathematics: "[1, inf)"."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import chex
@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxbounds._base._logspace import floating
-from jaxbounds._base._printing import listed
 
 
 def _is_number(value: Any) -> bool:
@@ -70,21 +69,6 @@ def traced_number(name: str, value: Any, interval: str = "(0, inf)") -> Any:
 def checked_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
-
-
-def per_layer(name: str, option: Any, layer_names: Sequence[str]) -> dict[int, Any]:
-    """By layer index, from one number, a sequence with None for a layer to leave out, or a dict from some names."""
-    if isinstance(option, Mapping):
-        if unknown := [repr(key) for key in option if key not in layer_names]:
-            raise ValueError(f"{name} names {listed(unknown)}, but the layers are {listed(layer_names, 20)}")
-        option = [option.get(key) for key in layer_names]
-    elif not isinstance(option, list | tuple) and np.ndim(option) == 0:
-        option = [option] * len(layer_names)
-    if len(option) != len(layer_names) or any(np.ndim(value) for value in option):
-        raise ValueError(
-            f"{name} must be one number, or one for each of the {len(layer_names)} layers; for several use jax.vmap"
-        )
-    return {index: value for index, value in enumerate(option) if value is not None}
 
 
 def check_shape(array: Any, shape: Sequence[Any], fault: str) -> None:

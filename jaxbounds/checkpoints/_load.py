@@ -1,7 +1,7 @@
 """One checkpoint as a tree, or an array at a time."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -52,15 +52,17 @@ def load(
     return _model_in(path, read_leaves(path, max_bytes), like, subtree)
 
 
-def stream_leaves(path: Any, subtree: str | None, max_bytes: int) -> Iterator[tuple[str, np.ndarray]]:
-    """The leaves of `load`, in the order of their names. Only safetensors on a disk are really read one by one."""
+def lazy_leaves(path: Any, subtree: str | None, max_bytes: int) -> dict[str, Any]:
+    """The leaves of `load`, in the order of their names, for `read_leaf`. Only local safetensors are lazy."""
     leaves = named_leaves(_model_in(path, read_leaves(path, max_bytes, lazy=True), None, subtree))
-    for name in sorted(leaves, key=natural_order):
-        leaf = leaves.pop(name)
-        if isinstance(leaf, Tensor):
-            with reading(leaf.file):
-                leaf = leaf.read(max_bytes)
-        yield name, leaf
+    return {name: leaves[name] for name in sorted(leaves, key=natural_order)}
+
+
+def read_leaf(name: str, leaf: Any, max_bytes: int) -> np.ndarray:
+    if not isinstance(leaf, Tensor):
+        return typed(name, leaf, None)
+    with reading(leaf.file):
+        return leaf.read(max_bytes)
 
 
 def _model_in(path: Any, leaves: Mapping[str, Any], like: Params, subtree: str | None) -> Params:

@@ -85,6 +85,20 @@ def read_leaves(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, *, laz
         return leaves
 
 
+def metadata_of(path: Path) -> dict[str, str]:
+    """What a safetensors checkpoint says of itself, such as its `format`. Other formats say nothing."""
+    import safetensors
+
+    first = parts(path)[0]
+    if first.is_dir():
+        return {}
+    with reading(path), on_disk(first, MAX_BYTES) as local:
+        if file_format(local) != "safetensors":
+            return {}
+        with safetensors.safe_open(local, "numpy") as file:
+            return file.metadata() or {}
+
+
 def typed(name: str, array: Any, dtype: Any) -> Any:
     """An array that NumPy saved as bytes of no type takes the type of the model's leaf. Any other stays as it is."""
     if getattr(array, "dtype", None) != UNTYPED_BYTE:

@@ -1,6 +1,7 @@
 """The data, the loss and the part of a checkpoint that a command line names."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,6 +32,16 @@ _LOSSES: dict[str, Loss] = {
     "mse": lambda outputs, targets: jnp.square(_differences(outputs, targets)).mean(1),
     "mae": lambda outputs, targets: jnp.abs(_differences(outputs, targets)).mean(1),
 }
+
+
+def json_object(text: str, option: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"""{option} must be a JSON object, such as '{{"width": 64}}', not {text}""")
+    return parsed
 
 
 def load_loss(name: str | None) -> Loss | None:

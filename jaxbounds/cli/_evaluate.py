@@ -1,7 +1,6 @@
 """`jaxbounds evaluate`."""
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +13,7 @@ from jaxbounds._base import Params, listed
 from jaxbounds.checkpoints import find, find_all, run_and_step
 from jaxbounds.cli._cache import keep_compiled_programs
 from jaxbounds.cli._code import load_function
-from jaxbounds.cli._data import Samples, Subtree, load_loss, read_samples
+from jaxbounds.cli._data import Samples, Subtree, json_object, load_loss, read_samples
 from jaxbounds.cli._model import accepted_options, load_model, named_object, trace_model
 from jaxbounds.cli._output import output_option, plain_console, text_table
 from jaxbounds.network import Net
@@ -26,16 +25,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SHOWN_ROWS = 12
-
-
-def _json_object(text: str, option: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text)
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise ValueError(f"""{option} must be a JSON object, such as '{{"width": 64}}', not {text}""")
-    return parsed
 
 
 def _names(items: Sequence[str] | None) -> list[str] | None:
@@ -137,7 +126,7 @@ def evaluate(
     table_path(output)
     if report is not None:
         checked_path(report)
-    building, calling = _json_object(model_kwargs, "--model-kwargs"), _json_object(call_kwargs, "--call-kwargs")
+    building, calling = json_object(model_kwargs, "--model-kwargs"), json_object(call_kwargs, "--call-kwargs")
     names = _names(columns)
     chosen = [load_function(name) if ":" in name else name for name in names] if names else None
     choose_columns((), chosen)

@@ -1,47 +1,15 @@
-"""Which layers a truncation cuts, and how a budget of parameters is shared among them."""
+"""How a budget of parameters is shared among the layers."""
 
-import fnmatch
-import re
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import filtered_jit, listed, traced_number, xp
-from jaxbounds.network import GraphLayer, Kind, Net, layers_of
-
-
-def chosen_layers(net: Net, layers: Any) -> list[int]:
-    """The matrices among the layers that None (all), a kind, a name, a pattern or a list of those stands for."""
-    everything = layers_of(net)
-    wanted = ["*"] if layers is None else [layers] if isinstance(layers, str | re.Pattern) else list(layers)
-    found: set[int] = set()
-    for item in wanted:
-        if not isinstance(item, str | re.Pattern):
-            raise ValueError(f"layers must hold kinds, names or patterns, not {item!r}")
-        matches = {index for index, layer in enumerate(everything) if _matches(layer, item)}
-        if layers is not None and not any(everything[index].operator.is_matrix for index in matches):
-            kinds = listed(dict.fromkeys(layer.operator.kind for layer in everything if layer.operator.is_matrix))
-            raise ValueError(
-                f"layers={item!r} matches no layer with a matrix. The kinds are {kinds}, and the names "
-                f"{listed(net.layer_names, 20)}; a pattern such as '*mlp*' must match a whole name."
-            )
-        found |= matches
-    return [index for index in sorted(found) if everything[index].operator.is_matrix]
-
-
-def _matches(layer: GraphLayer, item: str | re.Pattern[str]) -> bool:
-    if isinstance(item, re.Pattern):
-        return bool(item.search(layer.name))
-    if item in get_args(Kind):
-        return layer.operator.kind == item
-    # Experts and the steps of a scan are numbered in brackets, and their common name stands for them all.
-    return layer.name == item or any(
-        fnmatch.fnmatchcase(name, item) for name in (layer.name, layer.name.rpartition("[")[0]) if name
-    )
+from jaxbounds._base import filtered_jit, traced_number, xp
+from jaxbounds.network import GraphLayer, Net, layers_of
 
 
 def stored_size(layer: GraphLayer, rank: Any) -> Any:

@@ -6,13 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbounds._base import Params, filtered_jit, per_layer
-from jaxbounds.edits._choice import checked_budget, chosen_layers, shared_ranks
+from jaxbounds._base import Params, filtered_jit
+from jaxbounds.edits._choice import checked_budget, shared_ranks
 from jaxbounds.edits._factors import as_kernel, head_at, splits
 from jaxbounds.edits._write import Written, in_tree, require_writable, written
 from jaxbounds.linalg import Cut, Split, checked_cut, given_option
 from jaxbounds.margins import checked_examples
-from jaxbounds.network import Leaves, Net, bind, check_net, layers_of, leaves_of, match_reference, tied_layers
+from jaxbounds.network import (
+    Leaves,
+    Net,
+    bind,
+    check_net,
+    chosen_layers,
+    layers_of,
+    leaves_of,
+    match_reference,
+    per_layer,
+    tied_layers,
+)
 
 
 def truncate(
@@ -110,7 +121,7 @@ def layer_cuts(net: Net, rank: Any, energy: Any, threshold: Any, budget: Any, la
     if budget is not None and any(option is not None for option in (rank, energy, threshold)):
         raise ValueError("a budget decides the ranks, so give it without rank, energy and threshold")
     kind, amounts = given_option(rank if budget is None else 2**31 - 1, energy, threshold)
-    cuts = {index: checked_cut(kind, amount) for index, amount in per_layer(kind, amounts, net.layer_names).items()}
+    cuts = {index: checked_cut(kind, amount) for index, amount in per_layer(net, kind, amounts).items()}
     return {index: cuts[index] for index in chosen_layers(net, layers) if index in cuts}
 
 

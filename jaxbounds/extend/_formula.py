@@ -32,7 +32,7 @@ from jaxbounds.extend._results import as_arrays
 from jaxbounds.extend._staged import Staged
 from jaxbounds.extend._weights import Weights
 from jaxbounds.margins import Sample, choose_margin, sample_status, warn_of_copies
-from jaxbounds.network import Net, bind, check_net, match_reference
+from jaxbounds.network import Net, bind, check_net, is_connected, match_reference
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output", covariant=True)
@@ -240,7 +240,7 @@ def _finished(result: Any, name: str, weights: Weights, status: jax.Array, mask_
             claim = dataclasses.replace(
                 part.claim, name=name, left_out=net.left_out if isinstance(part, Measure) else ()
             )
-            if ending := net._graph.original.ending:
+            if ending := is_connected(net) and net._graph.original.ending:
                 note = f"the outputs meant are the logits, before the model's final {ending}"
                 claim = dataclasses.replace(claim, assumptions=tuple(dict.fromkeys([*claim.assumptions, note])))
             part = dataclasses.replace(part, fingerprint=weights.fingerprint) if isinstance(part, Bound) else part

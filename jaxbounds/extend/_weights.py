@@ -19,6 +19,7 @@ from jaxbounds.network import (
     Operator,
     figures,
     filter_matrix,
+    is_connected,
     known_call,
     log_path_norms,
     match_reference,
@@ -77,7 +78,7 @@ def outline(net: Net) -> tuple[Layer, ...]:
     def kind(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
-    last = net._graph.last_step.layer
+    last = net._graph.last_step.layer if is_connected(net) else None
     return tuple(
         Layer(
             kind(layer.outputs, layer.fan_in) if layer.operator.is_matrix else kind(layer.outputs),

@@ -1,5 +1,6 @@
 """Norms and spectra of matrices and convolutions: arrays in, arrays out, with leading axes as batch axes."""
 
+from jaxbounds.linalg._cap import capped
 from jaxbounds.linalg._conv._geometry import ConvGeometry
 from jaxbounds.linalg._conv._methods import host_conv_norm, operator_norm, operator_norm_upper
 from jaxbounds.linalg._conv._norms import conv_norm, conv_norm_upper, conv_singular_values
@@ -17,6 +18,7 @@ from jaxbounds.linalg._spectral_norm_upper import spectral_norm_upper
 from jaxbounds.linalg._symmetric import Extreme, quadrature, top_of_spectrum
 from jaxbounds.linalg._truncate._basis import Cut, checked_cut, given_option, leading_basis
 from jaxbounds.linalg._truncate._split import Split, assemble, split, split_at, truncate
+from jaxbounds.linalg._watch import Watched, rough_norms
 
 __all__ = [
     "Split",

@@ -10,7 +10,10 @@ from jaxbounds.network._inputs import Examples, Inputs, as_rows, entries_of, inp
 from jaxbounds.network._kernels import IDENTITY, Kernels, bind, match_reference
 from jaxbounds.network._layer import GraphLayer
 from jaxbounds.network._layout import Layout, Leaves
-from jaxbounds.network._net import Net, check_net
+from jaxbounds.network._matrices import Axes, matrices, may_hold_matrices, of_stacks, stack_of
+from jaxbounds.network._monitor import monitor
+from jaxbounds.network._names import GENERIC_LEAF_NAMES, chosen_layers, layer_name, per_layer
+from jaxbounds.network._net import Net, check_net, is_connected
 from jaxbounds.network._operations import (
     Affine,
     Concat,
@@ -37,6 +40,7 @@ from jaxbounds.network._operators import (
 )
 from jaxbounds.network._paths import log_path_norms
 from jaxbounds.network._pooling import MaxPool, SumPool, Windows
-from jaxbounds.network._program import Step, Value, compute, constant, derive, steps_behind
+from jaxbounds.network._program import Step, Value, compute, constant, derive, rearranged, steps_behind
+from jaxbounds.network._stacks import Stack, Stored, each_once, stored_matrices
 from jaxbounds.network._ties import leaves_on, route, tied_layers
 from jaxbounds.network._walk import walk

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 
 from jaxbounds._base import Report, listed
 from jaxbounds.network._graph import Graph
+from jaxbounds.network._layer import GraphLayer
 from jaxbounds.network._operations import Opaque
 
 # A shorter table is shown whole, with every layer's name.
@@ -47,6 +48,28 @@ def describe_graph(graph: Graph) -> Report:
     if graph.original.ending:
         notes.append(f"The final {graph.original.ending} is left out: all results are about the logits before it.")
     return Report(title, [[["", "layer", "operation", "kernel", "output", "reads"], *_folded(_rows(graph))]], notes)
+
+
+def describe_matrices(graph: Graph) -> Report:
+    """The matrices of one leaf share a row."""
+    rows = []
+    for _, group in itertools.groupby(
+        sorted(graph.layers, key=lambda layer: _leaf(graph, layer)), lambda x: x.kernel.leaves
+    ):
+        first, *others = group
+        rows.append(
+            [first.name + (f" … {others[-1].name}" if others else ""), str(1 + len(others)), _dims(first.kernel.shape)]
+        )
+    lists = {"Left out, since they are not stored as matrices of floats": graph.left_out}
+    lists["Not matrices"] = tuple(path for path in graph.layout.unused if path not in graph.left_out)
+    notes = [f"{heading}: {listed(names, 20)}" for heading, names in lists.items() if names]
+    return Report(
+        f"{len(graph.layers)} matrices, with no graph", [[["layer", "count", "inputs×outputs"], *rows]], notes
+    )
+
+
+def _leaf(graph: Graph, layer: GraphLayer) -> int:
+    return list(graph.layout.used).index(min(layer.kernel.leaves))
 
 
 def _dims(shape: Sequence[int]) -> str:

@@ -68,38 +68,83 @@ class Masks:
     shut: Callable[[Sequence[jax.Array]], jax.Array] | None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Graph:
-    """What a `Net` holds.
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Layers:
+    """A net's layers, and the program that makes their weights from a tree.
 
     Attributes:
-      nodes: In execution order; the first is the input and the last gives the logits.
       arguments: The weight program's value for each leaf of `layout.used`.
       statistics: The paths of batch norm's means and variances among the parameters.
       frozen_statistics: Batch statistics are constants of the model, so a reference cannot bring its own.
-      masks: None if the model has nothing that could be one.
       proved_norms: Upper bounds of norms cover the worst case of rounding.
-      trusts_labels: The user vouches for labels that repeat the inputs, or that stand at masked positions.
     """
 
-    nodes: tuple[Node, ...]
     layers: tuple[GraphLayer, ...]
     layout: Layout
     arguments: tuple[Value, ...]
-    output_shape: Shape
-    frozen_statistics: bool
-    statistics: frozenset[str]
-    inputs: Inputs
-    original: Original
-    masks: Masks | None
+    statistics: frozenset[str] = frozenset()
+    frozen_statistics: bool = False
     proved_norms: bool = True
-    trusts_labels: bool = False
+
+    @functools.cached_property
+    def other_values(self) -> tuple[Value, ...]:
+        return ()
+
+    @functools.cached_property
+    def shifts(self) -> dict[int, Bias]:
+        return {}
 
     @functools.cached_property
     def weight_values(self) -> tuple[Value, ...]:
         """Every value of the weight program that a node reads."""
         values = [value for layer in self.layers for value in (layer.kernel, layer.bias) if value is not None]
         return (*values, *self.other_values)
+
+    @property
+    def frozen_layers(self) -> list[str]:
+        """The names of those whose kernel does not depend on the parameters."""
+        return [layer.name for layer in self.layers if not layer.kernel.leaves]
+
+    def bind_arguments(self, arrays: Sequence[jax.Array]) -> dict[Value, jax.Array]:
+        floats = (floating(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf for leaf in arrays)
+        return dict(zip(self.arguments, floats, strict=True))
+
+    def compute_weights(self, leaves: Leaves) -> dict[Value, jax.Array]:
+        arrays = compute(self.weight_values, self.bind_arguments(leaves.arrays))
+        return dict(zip(self.weight_values, arrays, strict=True))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Unconnected(Layers):
+    """What the result of `matrices` holds. It refuses all that only a `Graph` has."""
+
+    left_out: tuple[str, ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (hasattr(Graph, name) or name in Graph.__annotations__):
+            raise AttributeError(name)
+        raise UnsupportedError(
+            "this needs to know how the layers are connected, and the result of matrices(params) holds the weights "
+            "alone; pass the result of trace(model, params, x)"
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Graph(Layers):
+    """What a traced `Net` holds.
+
+    Attributes:
+      nodes: In execution order; the first is the input and the last gives the logits.
+      masks: None if the model has nothing that could be one.
+      trusts_labels: The user vouches for labels that repeat the inputs, or that stand at masked positions.
+    """
+
+    nodes: tuple[Node, ...]
+    output_shape: Shape
+    inputs: Inputs
+    original: Original
+    masks: Masks | None
+    trusts_labels: bool = False
 
     @functools.cached_property
     def other_values(self) -> tuple[Value, ...]:
@@ -122,11 +167,6 @@ class Graph:
     def holds_trained_state(self) -> bool:
         """Whether, beyond a frozen encoder, the model reads batch statistics or module state that is not in params."""
         return any(value.learned and not value.leaves for value in self.trained_values)
-
-    @property
-    def frozen_layers(self) -> list[str]:
-        """The names of those whose kernel does not depend on the parameters."""
-        return [layer.name for layer in self.layers if not layer.kernel.leaves]
 
     @functools.cached_property
     def shifts(self) -> dict[int, Bias]:
@@ -163,14 +203,6 @@ class Graph:
         while isinstance(node.operation, Reshape):
             node = self.nodes[node.inputs[0]]
         return node
-
-    def bind_arguments(self, arrays: Sequence[jax.Array]) -> dict[Value, jax.Array]:
-        floats = (floating(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf for leaf in arrays)
-        return dict(zip(self.arguments, floats, strict=True))
-
-    def compute_weights(self, leaves: Leaves) -> dict[Value, jax.Array]:
-        arrays = compute(self.weight_values, self.bind_arguments(leaves.arrays))
-        return dict(zip(self.weight_values, arrays, strict=True))
 
     def logits(self, weights: Mapping[Value, jax.Array], x: Examples) -> jax.Array:
         return jax.vmap(lambda example: walk(self, weights, example[None])[0].reshape(self.output_shape))(x)

@@ -65,10 +65,10 @@ class Layout:
                 f"{role} does not match the tree that the net was traced with: {differences(missing, extra)}. "
                 "Pass a tree of the same model, or trace again."
             )
-        return Leaves(tuple(_checked(given[paths[name]], kind, name, role) for name, kind in self.used.items()))
+        return Leaves(tuple(checked_leaf(given[paths[name]], kind, name, role) for name, kind in self.used.items()))
 
 
-def _checked(leaf: Any, kind: jax.ShapeDtypeStruct, name: str, role: str) -> Any:
+def checked_leaf(leaf: Any, kind: jax.ShapeDtypeStruct, name: str, role: str) -> Any:
     shape = np.shape(leaf)
     if shape != kind.shape:
         stacked = len(shape) == len(kind.shape) + 1 and shape[1:] == kind.shape

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxbounds._base import Params, Printable, Report, filtered_jit
-from jaxbounds.network._description import describe_graph
+from jaxbounds.network._description import describe_graph, describe_matrices
 from jaxbounds.network._graph import Graph
 from jaxbounds.network._inputs import Examples
 from jaxbounds.network._layout import Leaves
@@ -14,7 +14,7 @@ from jaxbounds.network._operations import Shape
 
 @jax.tree_util.register_static
 class Net(Printable):
-    """The structure of a network, as `trace` returns it. It holds no parameters.
+    """The structure of a network, as `trace` returns it, or its layers alone from `matrices`. It holds no weights.
 
     It is a pytree with no leaves, so it passes through `jit` as it is, and two traces of one model are equal and
     share their compilations. Print it to see the layers in execution order.
@@ -56,7 +56,12 @@ class Net(Printable):
         return _apply(self, self._graph.layout.match(params), self._graph.inputs.match(x))
 
     def _report(self) -> Report:
-        return describe_graph(self._graph)
+        return describe_graph(self._graph) if is_connected(self) else describe_matrices(self._graph)
+
+
+def is_connected(net: Net) -> bool:
+    """Whether it has a graph, unlike the result of `matrices`."""
+    return isinstance(net._graph, Graph)
 
 
 @filtered_jit
@@ -66,4 +71,6 @@ def _apply(net: Net, leaves: Leaves, x: Examples) -> jax.Array:
 
 def check_net(net: Any) -> None:
     if not isinstance(net, Net):
-        raise ValueError(f"net must be the result of trace(model, params, x), not a {type(net).__name__}")
+        raise ValueError(
+            f"net must be the result of trace(model, params, x) or matrices(params), not a {type(net).__name__}"
+        )

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbounds._base import floating
+
 _serials = itertools.count()
 
 
@@ -63,10 +65,16 @@ def constant(array: Any, *, learned: bool = False) -> Value:
     return Value(array.shape, array.dtype, constant=array, learned=learned)
 
 
-def derive(name: str, function: Callable[..., Any], shape: Sequence[int], *inputs: Value) -> Value:
+def derive(name: str, function: Callable[..., Any], shape: Sequence[int], *inputs: Value, **options: Any) -> Value:
     """A new floating-point value, computed from others by a JAX function."""
-    step = Step(name, lambda *arrays: [function(*arrays)], inputs)
+    step = Step(name, lambda *arrays: [function(*arrays)], inputs, options)
     return step.produce([jax.ShapeDtypeStruct(tuple(shape), np.float32)])[0]
+
+
+def rearranged(weight: Value, order: Sequence[int], shape: Sequence[int]) -> Value:
+    """A weight with its axes in this order, and then in this shape."""
+    order, shape = tuple(order), tuple(shape)
+    return derive("transpose", lambda w: floating(w).transpose(order).reshape(shape), shape, weight, permutation=order)
 
 
 def steps_behind(values: Iterable[Value], known: Container[Value] = ()) -> list[Step]:

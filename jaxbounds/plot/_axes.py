@@ -25,9 +25,9 @@ def axes_or_new(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1]
 
 
-def add_legend(ax: Axes, artists: Sequence[Artist]) -> None:
+def add_legend(ax: Axes, artists: Sequence[Artist], **place: Any) -> None:
     """Show labels as they are written. Left alone, matplotlib parses "$…$" and hides those that begin with "_"."""
-    legend = ax.legend(artists, [" "] * len(artists), frameon=False)
+    legend = ax.legend(artists, [" "] * len(artists), frameon=False, **place)
     for text, artist in zip(legend.get_texts(), artists, strict=True):
         text.set(text=artist.get_label(), **AS_WRITTEN)
 

@@ -1,6 +1,7 @@
 """The per-layer factors of a measure, rate or bound."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from jaxbounds.plot._axes import (
     on_log_scale,
     with_omissions,
 )
+
+_MOST_NAMES = 24
 
 
 def layer_factors(result: Measure | Bound, *, terms: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
@@ -57,6 +60,9 @@ def layer_factors(result: Measure | Bound, *, terms: Sequence[str] | None = None
         lines += ax.plot(height, marker=marker, fillstyle="none", linewidth=1, label=label)
     crowded = sum(map(len, result.layer_names)) > 50
     name_ticks(ax.xaxis, result.layer_names, **({"rotation": 90, "fontsize": "small"} if crowded else {}))
+    every = math.ceil(len(result.layer_names) / _MOST_NAMES)
+    for place, text in enumerate(ax.get_xticklabels()):
+        text.set_visible(place % every == 0)
     ax.set_xlim(-0.5, 1.45 * len(result.layer_names) - 0.5)  # room for the legend
     ax.set_title(result.claim.name, **AS_WRITTEN)
     add_legend(ax, lines)

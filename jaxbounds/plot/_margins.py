@@ -1,7 +1,9 @@
 """Distributions of margins."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
@@ -9,9 +11,11 @@ from numpy.typing import ArrayLike
 from jaxbounds.margins import Sample, labelled_margins
 from jaxbounds.plot._axes import add_legend, axes_or_new
 
+Margins = ArrayLike | Sample | Sequence[ArrayLike | Sample]
+
 
 def margin_distributions(
-    margins: Mapping[str, ArrayLike | Sample] | ArrayLike | Sample,
+    margins: Mapping[str, Margins] | Margins,
     *,
     ax: Axes | None = None,
     bins: int = 30,
@@ -25,7 +29,8 @@ def margin_distributions(
 
     Args:
         margins: One array shaped [n], or a mapping from each curve's label to its array. For sequences, give the
-            `Sample` in place of the array: each position that counts is drawn.
+            `Sample` in place of the array: each position that counts is drawn. For several seeds, give a list of
+            those, or their stack from `vmap` or `sweep`: the curve is then their median, in a band that holds them all.
         ax: The axes to draw on. By default, those of a new figure.
         bins: The number of bins for each density.
         cumulative: Draw the share of margins at or below each value, in place of the density.
@@ -45,34 +50,47 @@ def margin_distributions(
         Bartlett, Foster and Telgarsky, Spectrally-normalized margin bounds for neural networks, arXiv 1706.08498.
     """
     named = margins if isinstance(margins, Mapping) else {"margins": margins}
-    curves = {str(label): _margins_of(values) for label, values in named.items()}
+    curves = {str(label): _by_seed(values) for label, values in named.items()}
     if not curves:
         raise ValueError("margins is empty. Pass an array, or a mapping from labels to arrays.")
-    for label, values in curves.items():
+    for label, values in ((label, values) for label, seeds in curves.items() for values in seeds):
         if values.ndim != 1 or values.size == 0:
             raise ValueError(
-                f"{label!r} has shape {values.shape}, but must be one checkpoint's margins, shaped [n]. "
-                "For sequences, pass the Sample."
+                f"{label!r} has shape {values.shape}, but must be one checkpoint's margins, shaped [n], or those of "
+                "several seeds. For sequences, pass the Sample."
             )
 
     ax = axes_or_new(ax)
-    lines, left_out = [], False
-    for label, values in curves.items():
-        finite = np.sort(values[np.isfinite(values)])
-        if finite.size < values.size:
-            label, left_out = f"{label} ({values.size - finite.size} of {values.size} not finite)", True
-        edges, heights = _steps(finite, bins, cumulative)
-        (line,) = ax.step(edges, heights, where="post", label=label)
-        if not cumulative:
-            ax.fill_between(edges, heights, step="post", color=line.get_color(), alpha=0.25, linewidth=0)
+    lines, has_notes = [], False
+    for label, seeds in curves.items():
+        finite = [np.sort(values[np.isfinite(values)]) for values in seeds]
+        total, drawn = sum(map(len, seeds)), sum(map(len, finite))
+        notes = [f"{len(seeds)} seeds"] * (len(seeds) > 1) + [f"{total - drawn} of {total} not finite"] * (
+            drawn < total
+        )
+        edges, heights = _steps([values for values in finite if values.size], bins, cumulative)
+        label, has_notes = label + f" ({'; '.join(notes)})" * bool(notes), has_notes or bool(notes)
+        (line,) = ax.step(edges, np.median(heights, 0), where="post", label=label)
+        if len(seeds) > 1 or not cumulative:
+            low = heights.min(0) if len(seeds) > 1 else 0
+            ax.fill_between(edges, low, heights.max(0), step="post", color=line.get_color(), alpha=0.25, linewidth=0)
         lines.append(line)
     ax.axvline(0, color="0.5", linewidth=0.8, linestyle=":")  # errors lie to its left
     ax.set(xlabel=xlabel, ylabel="share of examples" if cumulative else "density, relative to its peak")
     ax.set_ylim(0, 1.25)  # room for the legend
     ax.set_yticks([0, 0.5, 1])
-    if isinstance(margins, Mapping) or left_out:
+    if isinstance(margins, Mapping) or has_notes:
         add_legend(ax, lines)
     return ax
+
+
+def _by_seed(given: Any) -> list[np.ndarray]:
+    if isinstance(given, Sample) and np.ndim(given.status) == 1:
+        given = [jax.tree.map(lambda part, seed=seed: part[seed], given) for seed in range(len(given.status))]
+    if isinstance(given, Sequence) and given and all(isinstance(one, Sample) or np.ndim(one) for one in given):
+        return list(map(_margins_of, given))
+    margins = _margins_of(given)
+    return list(margins) if margins.ndim == 2 and margins.size else [margins]
 
 
 def _margins_of(values: ArrayLike | Sample) -> np.ndarray:
@@ -82,11 +100,14 @@ def _margins_of(values: ArrayLike | Sample) -> np.ndarray:
     return margins[~np.isnan(margins)] if not np.ndim(values.status) and not values.status else margins
 
 
-def _steps(margins: np.ndarray, bins: int, cumulative: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the corners of a staircase that starts at height 0, from sorted margins."""
-    if margins.size == 0:
-        return margins, margins
+def _steps(seeds: list[np.ndarray], bins: int, cumulative: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The corners of staircases that start at height 0, with a row of heights for each seed's sorted margins."""
+    if not seeds:
+        return np.zeros(0), np.zeros((1, 0))
+    pooled = np.sort(np.concatenate(seeds))
     if cumulative:
-        return np.r_[margins[0], margins], np.arange(margins.size + 1) / margins.size
-    counts, edges = np.histogram(margins, bins)
-    return np.r_[edges[0], edges], np.r_[0, counts / counts.max(), 0]
+        shares = [np.r_[0, np.searchsorted(margins, pooled, "right") / margins.size] for margins in seeds]
+        return np.r_[pooled[0], pooled], np.stack(shares)
+    edges = np.histogram_bin_edges(pooled, bins)
+    shares = [np.r_[0, np.histogram(margins, edges)[0] / margins.size, 0] for margins in seeds]
+    return np.r_[edges[0], edges], np.stack(shares) / np.max(shares)

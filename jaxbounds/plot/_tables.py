@@ -56,8 +56,10 @@ def column(
         array([3., 5.])
     """
     by = "run" if by is None and against == "step" and "run" in table else by
-    x, y = _numbers(table, against), _numbers(table, name)
-    groups = np.array([printable(cell) for cell in _column(table, by)] if by is not None else [""] * len(table))
+    x, y = numbers_of(table, against), numbers_of(table, name)
+    groups = np.array([printable(cell) for cell in cells_of(table, by)] if by is not None else [""] * len(table))
+    # From all the rows, so that a run has one colour in the plots of all columns.
+    colors = {group: f"C{place}" for place, group in enumerate(dict.fromkeys(groups.tolist()))} if by else {}
     shown = np.isfinite(x) & np.isfinite(y) & ((y > 0) | (not log))
     if not shown.any():
         raise ValueError(f"No row can be drawn: each lacks a finite {name!r} or {against!r}.")
@@ -73,7 +75,8 @@ def column(
     for group in dict.fromkeys(groups.tolist()):
         own_x, own_y = x[groups == group], y[groups == group]
         places = np.unique(own_x)
-        lines += ax.plot(places, [np.median(own_y[own_x == place]) for place in places], marker=".", label=group)
+        medians = [np.median(own_y[own_x == place]) for place in places]
+        lines += ax.plot(places, medians, marker=".", label=group, color=colors.get(group))
         if len(places) < len(own_x):
             ax.scatter(own_x, own_y, s=12, color=lines[-1].get_color(), alpha=0.4, linewidths=0)
     ax.set_xlabel(printable(against), **AS_WRITTEN)
@@ -103,7 +106,7 @@ def ranking(scores: "pd.DataFrame", *, statistic: str = "tau", ax: Axes | None =
     """
     is_error = statistic == "worst_sign_error"
     ends = ("",) * 3 if statistic == "cmi" else ("", "_low", "_high")
-    value, low, high = (_numbers(scores, f"{statistic}{end}") for end in ends)
+    value, low, high = (numbers_of(scores, f"{statistic}{end}") for end in ends)
     order = np.argsort(value if is_error else -value, kind="stable")
     if ax is None:
         ax = axes_or_new(None)
@@ -146,7 +149,7 @@ def truncation_curve(
         array([3., 2.])
     """
     named = curves if isinstance(curves, Mapping) else {"": curves}
-    points = {label: (_numbers(curve, against), _numbers(curve, name)) for label, curve in named.items()}
+    points = {label: (numbers_of(curve, against), numbers_of(curve, name)) for label, curve in named.items()}
     ax = axes_or_new(ax)
     lines = [
         ax.plot(x[x.argsort()], y[x.argsort()], marker="o", label=printable(label))[0]
@@ -162,14 +165,14 @@ def truncation_curve(
     return ax
 
 
-def _column(table: "pd.DataFrame", name: str) -> "pd.Series":
+def cells_of(table: "pd.DataFrame", name: str) -> "pd.Series":
     if name not in table:
         raise ValueError(f"The table has no column {name!r}. It has: {', '.join(map(str, table.columns))}.")
     return table[name]
 
 
-def _numbers(table: "pd.DataFrame", name: str) -> np.ndarray:
-    cells = _column(table, name)
+def numbers_of(table: "pd.DataFrame", name: str) -> np.ndarray:
+    cells = cells_of(table, name)
     try:
         return cells.to_numpy(np.float64, na_value=np.nan)
     except (TypeError, ValueError) as error:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxbounds.ranking._rows import from_test_data, gap_kind, measure_names, tidy
 from jaxbounds.ranking._scores import rank_measures
-from jaxbounds.tables import is_ok
+from jaxbounds.tables import held_settings, is_ok
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,9 @@ def rank_last_steps(table: "pd.DataFrame", hyperparameters: Any = None, gap: str
     """The scores come in the order of |τ|: a measure that falls as the gap grows predicts it too."""
     import pandas as pd
 
-    hyperparameters = table.attrs.get("hyperparameters", ()) if hyperparameters is None else hyperparameters
+    hyperparameters = (
+        table.attrs.get("hyperparameters", held_settings(table)) if hyperparameters is None else hyperparameters
+    )
     from_test = [name for name in from_test_data(table) if name in table]
     table = tidy(table)
     table = table.assign(**{name: table.get(name, value) for name, value in (("step", None), ("status", "ok"))})

@@ -11,7 +11,9 @@ from jaxbounds._base import checked_choice, listed
 from jaxbounds.tables import (
     DELTA_COLUMN,
     FIXED_COLUMNS,
+    LAYERS,
     LOSS_COLUMNS,
+    held_settings,
     is_ok,
     is_result,
     is_settings_source,
@@ -133,7 +135,8 @@ def measure_names(rows: "pd.DataFrame", columns: Sequence[str] | None, hyperpara
     if columns is None:
         losses = LOSS_COLUMNS if "test_loss" in rows else ()
         others = *FIXED_COLUMNS, *losses, DELTA_COLUMN, "format_version", *hyperparameters, *from_test_data(rows)
-        names = [name for name in numeric if name not in others]
+        others += tuple(held_settings(rows))
+        names = [name for name in numeric if name not in others and not str(name).startswith(LAYERS)]
     else:
         names = _existing(rows, columns)
     if text := [name for name in names if name not in numeric]:

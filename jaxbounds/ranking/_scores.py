@@ -44,8 +44,8 @@ def rank_measures(
         `{"run_a": {"lr": 0.1, "width": 64}, …}` by run or by the name of its folder; leave the seed out of
         those. Or a CSV or JSON file with a column `run`, or "names" for runs called like `lr0.1_width64`; from those
         two a `seed` is dropped.
-      columns: Those to score. By default every numeric one but errors, losses, margin, step, hyperparameters, and
-        those that are made from the test set, such as `bounds.holdout`.
+      columns: Those to score. By default every numeric one but errors, losses, margin, step, hyperparameters,
+        `layers.…`, and those that are made from the test set, such as `bounds.holdout`.
       min_gap_difference: The sign error counts only pairs whose gaps differ by more than this.
       resamples: How often the runs are drawn with replacement, each with all its rows. 0 gives no intervals.
       confidence: The coverage of the intervals. Few runs give a wide one, even if they are in perfect order.

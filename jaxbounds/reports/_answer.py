@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 from jaxbounds._base import cell_text, listed
 from jaxbounds.ranking import Study, chance_variance, deviations, gaps, rank_last_steps
 from jaxbounds.reports._html import figure_of, image, table_of, tag
+from jaxbounds.tables import held_settings
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_SHOWN, _MOST_SCATTERS = 12, 3
+_MOST_SCATTERS = 3
+# With fewer, even a perfect order comes by chance more than one time in twenty.
+_FEWEST_RUNS = 5
 _MEANINGS = (
     "Kendall's τ is 1 if a column orders all runs as the gap does, −1 if in reverse, and near 0 if it says nothing. "
     "Intervals are 95%, for each column by itself, so the best of many is likely to be a little too high."
@@ -21,22 +24,26 @@ _WITH_SETTINGS = (
 )
 
 
-def answer(table: "pd.DataFrame", hyperparameters: Any, gap: str | None) -> Iterator[str]:
-    from jaxbounds import plot
-
-    yield tag("h2", "Which numbers track the gap")
+def answer(table: "pd.DataFrame", hyperparameters: Any, gap: str | None) -> tuple[bool, list[str]]:
+    """Whether there are enough runs for a ranking to say something, and the section."""
+    heading = tag("h2", "Which numbers track the gap")
     try:
         study = rank_last_steps(table, (), gap)
     except ValueError as error:
-        yield tag("p", f"Not drawn: {error}")
-        return
+        return False, [heading, tag("p", f"Not drawn: {error}")]
     # Outside the guard: a fault in the hyperparameters is the caller's to hear of.
-    if hyperparameters is not None or "hyperparameters" in table.attrs:
+    if hyperparameters is not None or "hyperparameters" in table.attrs or held_settings(table):
         study = rank_last_steps(table, hyperparameters, gap)
+    return study.scores["runs"].max() >= _FEWEST_RUNS, [heading, *_ranking(study)]
+
+
+def _ranking(study: Study) -> Iterator[str]:
+    from jaxbounds import plot
+
     scores = study.scores
     yield f"<p>{tag('strong', verdict(study))}</p>"
     yield tag("p", f"{study.note} {_MEANINGS}{_WITH_SETTINGS if 'cmi' in scores else ''}")
-    yield table_of(*score_rows(scores.head(_MOST_SHOWN)))
+    yield table_of(*score_rows(scores))
     best = scores.index[scores["tau"].notna()][:_MOST_SCATTERS]
     if len(best):
         figure, rows = figure_of(3.4), study.rows

@@ -30,7 +30,7 @@ def image(figure: "Figure", description: str) -> str:
     return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
 
 
-def figure_of(height: float) -> "Figure":
+def figure_of(height: float, layout: Any = "constrained") -> "Figure":
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(11, height), layout="constrained")
+    return Figure(figsize=(11, height), layout=layout)

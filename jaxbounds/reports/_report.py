@@ -1,19 +1,19 @@
 """The page as a whole."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxbounds._io import local_path, replace_whole, require_ours
 from jaxbounds.reports._answer import answer
-from jaxbounds.reports._html import figure_of, image, table_of, tag
-from jaxbounds.tables import DELTA_COLUMN, FIXED_COLUMNS, LOSS_COLUMNS, is_ok, read_table
+from jaxbounds.reports._curves import column_curves, layer_curves
+from jaxbounds.reports._html import table_of, tag
+from jaxbounds.tables import is_ok, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MAX_CURVES = 6
 _TITLE = "<title>jaxbounds report</title>"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 70em;
@@ -31,8 +31,9 @@ _KINDS = (
 def report(table: Any, path: str | os.PathLike[str], *, hyperparameters: Any = None, gap: str | None = None) -> None:
     """Writes one HTML file that opens with the answer: which columns of a table predict the gap, and how surely.
 
-    It ranks each run's last step, and nothing that is made from the test set. Curves along training and the table
-    itself follow. The file has no scripts and needs no network.
+    It ranks each run's last step, and nothing that is made from the test set. Every layer and every column
+    along training follow, and the table itself. With too few runs to rank, it opens with those curves. The
+    file has no scripts and needs no network.
 
     Args:
       table: The result of `evaluate`, several of them concatenated, or the path of a saved one.
@@ -76,12 +77,13 @@ def write_report(
     """`more` holds further sections, which need the checkpoints themselves."""
     found, skipped = checked_path(path), table.attrs.get("skipped", {})
     flagged = sum(not is_ok(status) for status in table.get("status", ()))
+    is_ranked, ranking = answer(table, hyperparameters, gap)
+    curves = [*layer_curves(table), *column_curves(table)]
     parts = [
         f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">{_TITLE}',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style></head><body>',
         tag("h1", "jaxbounds report"),
-        *answer(table, hyperparameters, gap),
-        *_curves(table),
+        *([*ranking, *curves] if is_ranked else [*curves, *ranking]),
         *more,
         tag("h2", "The table"),
         tag("p", f"Checkpoints: {len(table)}, of which {flagged} flagged. {about}{_KINDS.format(confidence)}"),
@@ -90,27 +92,3 @@ def write_report(
         "</body></html>\n",
     ]
     replace_whole(found, "\n".join(parts).encode())
-
-
-def _curves(table: "pd.DataFrame") -> Iterator[str]:
-    from jaxbounds import plot
-
-    if not {"step", "run"} <= set(table) or not table.duplicated("run").any():
-        return
-    stepped = table[table["step"].notna()]
-    usable = [name for name in stepped.select_dtypes("float") if (stepped[name].abs() < float("inf")).any()]
-    if stepped["step"].nunique() < 2 or not usable:
-        return
-    errors = [name for name in usable if name.endswith("_error")] or [name for name in usable if name in LOSS_COLUMNS]
-    usual = ("measures.lipschitz", "measures.spectral_complexity", "rates.spectral_margin", "bounds.spectral_margin")
-    others = sorted(
-        (name for name in usable if name not in (*FIXED_COLUMNS, *LOSS_COLUMNS, DELTA_COLUMN)),
-        key=lambda name: name not in usual,
-    )
-    names = [*errors, *others][:_MAX_CURVES]
-    rows = (len(names) + 1) // 2
-    figure = figure_of(3.2 * rows)
-    for place, name in enumerate(names, 1):
-        plot.column(stepped, name, ax=figure.add_subplot(rows, 2, place))
-    yield tag("h2", "Along training")
-    yield image(figure, "Columns against the training step")

@@ -73,6 +73,11 @@ _OF_DISTANCES = (
     _own("measures.all_layer_margin", rates.median_all_layer_margin),
     _own("rates.input_margin", rates.input_margin),
 )
+# Wrapped, so that the functions themselves still give the columns `measures.spectral_norms.NAME` and so on.
+_OF_EACH_LAYER = (
+    _own("layers.spectral_norm", functools.partial(measures.spectral_norms)),
+    _own("layers.stable_rank", functools.partial(measures.stable_ranks)),
+)
 # These pass over the data many times, and so run only when they are asked for.
 _COSTLY = (
     _own("curvature.top_eigenvalue", _of_curvature(curvature.top_eigenvalue)),
@@ -85,7 +90,8 @@ _COSTLY = (
     _own("jiang", curvature.jiang),
 )
 
-BUILTIN = {column.name: column for column in (*_OF_THE_NAMESPACES, *_OF_MEASURED_GAINS, *_OF_DISTANCES, *_COSTLY)}
+_ALL = (*_OF_THE_NAMESPACES, *_OF_MEASURED_GAINS, *_OF_DISTANCES, *_OF_EACH_LAYER, *_COSTLY)
+BUILTIN = {column.name: column for column in _ALL}
 OF_DISTANCES = {"rates.all_layer_margin", *(column.name for column in _OF_DISTANCES)}
 MEASURED = OF_DISTANCES | {column.name for column in _OF_MEASURED_GAINS}
 """Those that stand in for the others where a net has no worst-case gains."""

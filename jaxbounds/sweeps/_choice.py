@@ -9,7 +9,7 @@ from typing import Any
 from jaxbounds import curvature
 from jaxbounds._base import Bound
 from jaxbounds.margins import logits_shape
-from jaxbounds.network import Net
+from jaxbounds.network import Net, is_connected
 from jaxbounds.sweeps._catalogue import BUILTIN, MEASURED, OF_DISTANCES
 from jaxbounds.sweeps._column import Column, require_new
 from jaxbounds.tables import FIXED_COLUMNS
@@ -20,7 +20,8 @@ def choose_columns(nets: Collection[Net], requested: Any) -> tuple[Column, ...]:
 
     With no nets yet, it only checks them. If one net needs measured gains, all get them, so that they compare.
     """
-    requested = ["measures", "rates", "bounds"] if requested is None else requested
+    if requested is None:
+        requested = ["measures", *["rates", "bounds"] * any(map(is_connected, nets)), "layers"]
     items = [requested] if isinstance(requested, str | Mapping) or callable(requested) else requested
     chosen: dict[str, Column] = {}
     for column in (column for item in items for column in _columns_of(nets, item)):
@@ -38,7 +39,8 @@ def _columns_of(nets: Collection[Net], item: Any) -> list[Column]:
         if own := [name for name in curvature.__all__ if getattr(curvature, name) is item]:
             return _columns_of(nets, f"curvature.{own[0]}")
         return [column for column in BUILTIN.values() if column.function is item] or [_of_function(None, item)]
-    if item in ("measures", "rates", "bounds", "curvature"):
+    if item in ("measures", "rates", "bounds", "curvature", "layers"):
+        nets = list(filter(is_connected, nets))
         # A language model's mean margin is negative on nearly every sequence, which leaves no distance to compare.
         of_sequences = any(len(logits_shape(net)) > 1 for net in nets)
         unwanted = MEASURED if all(net._graph.has_gains for net in nets) else OF_DISTANCES if of_sequences else ()

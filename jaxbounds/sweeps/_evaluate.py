@@ -34,7 +34,16 @@ from jaxbounds.sweeps._slips import Withheld, left_out, overlap, warn_of_copied_
 from jaxbounds.sweeps._sources import Reader, by_net, list_entries
 from jaxbounds.sweeps._store import Origin, SavedStore, Store
 from jaxbounds.sweeps._twins import DISAGREEMENT, disagreements
-from jaxbounds.tables import DELTA_COLUMN, FIXED_COLUMNS, LOSS_COLUMNS, USUAL_DELTA, Row, as_frame, settings_by_run
+from jaxbounds.tables import (
+    DELTA_COLUMN,
+    FIXED_COLUMNS,
+    LOSS_COLUMNS,
+    USUAL_DELTA,
+    Row,
+    as_columns,
+    as_frame,
+    settings_by_run,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,8 +80,9 @@ def evaluate(
     row whose `status` says so. Under `jax.distributed`, every host makes the same call and gets the whole table.
 
     Args:
-      net: The result of `trace`. For several architectures, a mapping from runs to nets, or a function of the
-        checkpoint's name. A column that applies to only some of them is empty for the others.
+      net: The result of `trace`, or of `matrices`, which also serves runs of other widths and depths. For several
+        architectures, a mapping from runs to nets, or a function of the checkpoint's name. A column that applies to
+        only some of them is empty for the others.
       checkpoints: A folder or a pattern; a list of trees or paths; a mapping from names to either; or a stack.
       train: The training data: `(x, y)`, a dict of inputs and `labels`, or an iterable of such batches. Labels are as
         for `observe`. Without it, the table has the measures of the weights alone.
@@ -82,7 +92,7 @@ def evaluate(
         the checkpoint's name. For a bound it must not depend on the data.
       subtree: Look only below this path of each checkpoint, such as "ema_params"; and of a reference that has it.
       columns: By default all that apply, with measured gains if the net has no worst-case ones. Otherwise a list
-        of names such as "measures.lipschitz" or "bounds", of functions, and of mappings from column names to
+        of names such as "measures.lipschitz", "bounds" or "layers", of functions, and of mappings from names to
         functions. A function takes `(net, params)` or `(net, params, sample)`, and `x`, `y`, `key`, `reference`,
         `margin`, `delta` and `loss` if it names them. It returns one number, a `Measure`, a `Bound`, a number for each
         layer, or a dict of those. The costly sets "curvature" and "jiang" run only if they are named.
@@ -96,15 +106,16 @@ def evaluate(
       loss: For regression, as for `observe`. By default the loss is the cross-entropy.
       unlabelled: Inputs that no run was trained on. They add the column `measures.disagreement`: how often each
         checkpoint differs on them from those of the other runs with the same net and hyperparameters.
-      hyperparameters: A mapping by run, a CSV or JSON file, or "names", as for `rank_measures`. The table remembers
-        them in `attrs`, for `report`.
+      hyperparameters: A mapping by run, a CSV or JSON file, or "names", as for `rank_measures`. Each becomes a
+        column, between `step` and `status`.
       classes: As for `observe`.
       trust_reference: Vouches that the reference never saw the training data. Without it, the bounds that rest on a
         reference are left out if it equals a checkpoint that clearly beats every constant prediction.
 
     Returns:
       A table with `checkpoint`, `run`, `step`, `status` ("ok", or the fault in words), `train_error`, `test_error`,
-      `margin`, `train_loss`, `test_loss` and the columns, in float64. `table.attrs["skipped"]` gives the reason for
+      `margin`, `train_loss`, `test_loss` and the columns, in float64. By default those end with each layer's
+      `layers.spectral_norm.NAME` and `layers.stable_rank.NAME`. `table.attrs["skipped"]` gives the reason for
       each column left out, and `table.attrs["left_out"]` the leaves that are in no layer.
 
     Examples:
@@ -120,8 +131,9 @@ def evaluate(
     if not (callable(net) or isinstance(net, Mapping)):
         check_net(net)
     entries = list_entries(net if isinstance(net, Net) else None, checkpoints)
-    groups = by_net(net, entries)
-    largest_chunk(next(iter(groups)), batch_size)
+    groups = by_net(net, entries, subtree)
+    if batch_size is not None or any(data is not None for data in (train, test, unlabelled)):
+        largest_chunk(next(iter(groups)), batch_size)
     chosen = choose_columns(groups, columns)
     runs = dict.fromkeys(entry.run for entry in entries)
     settings = {} if hyperparameters is None else settings_by_run(runs, hyperparameters)
@@ -161,6 +173,9 @@ def evaluate(
     if (of_bounds or _HOLDOUT in derived) and float(delta) != USUAL_DELTA:
         derived[DELTA_COLUMN] = lambda *_: float(delta)
     names = list(dict.fromkeys([*FIXED_COLUMNS, *LOSS_COLUMNS, *(n for o in origins.values() for n in o.identities)]))
+    held = as_columns(settings, [*names, *derived, DELTA_COLUMN])
+    derived |= {name: lambda index, _, by_run=by_run: by_run[entries[index].run] for name, by_run in held.items()}
+    names[names.index("status") : names.index("status")] = held
 
     is_first_host = jax.process_index() == 0
     store = Store(entries, names, derived, withheld)

@@ -1,5 +1,6 @@
 """Which checkpoints a table has, and reading each one with its reference."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -12,7 +13,8 @@ import numpy as np
 
 from jaxbounds._base import is_sharded, named_leaves, on_auto_axes
 from jaxbounds.checkpoints import find, is_random_key, locate, read_leaves, run_and_step, subtree_leaves, typed
-from jaxbounds.network import IDENTITY, Net, check_net
+from jaxbounds.network import IDENTITY, Net, check_net, is_connected
+from jaxbounds.sweeps._other_sizes import resized
 from jaxbounds.tracing import traced_dtype
 
 INITIAL = "initial"
@@ -204,15 +206,21 @@ def _chooser(net: Net, entries: Sequence[Entry], reference: Any) -> Callable[[En
     return None
 
 
-def by_net(nets: Any, entries: Sequence[Entry]) -> dict[Net, list[int]]:
+def by_net(nets: Any, entries: Sequence[Entry], subtree: str | None) -> dict[Net, list[int]]:
     """Each net's entries. `nets` is one net, a mapping by run, or a function of the checkpoint's name."""
     groups: dict[Net, list[int]] = {}
     by_name = {str(name): net for name, net in nets.items()} if isinstance(nets, Mapping) else None
+    by_run: dict[tuple[Net, str], Net] = {}
     for index, entry in enumerate(entries):
         net = nets(entry.name) if callable(nets) else nets
         net = net if by_name is None else looked_up(by_name, entry, "is not among the keys of net")
         check_net(net)
-        groups.setdefault(net, []).append(index)
+        if not is_connected(net) and (net, entry.run) not in by_run:
+            # A checkpoint that cannot be read gets a row that says why.
+            with contextlib.suppress(OSError, ValueError):
+                leaves = read_leaves(entry.source, lazy=True) if _is_path(entry.source) else named_leaves(entry.source)
+                by_run[net, entry.run] = resized(net, subtree_leaves(leaves, subtree))
+        groups.setdefault(by_run.get((net, entry.run), net), []).append(index)
     return groups
 
 

@@ -5,13 +5,13 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxbounds.sweeps._slips import REFERENCE_CELL, Withheld
 from jaxbounds.sweeps._sources import Entry, Reader
 from jaxbounds.tables import FIXED_COLUMNS, LOSS_COLUMNS, Output, Row
 
-Derived = Mapping[str, Callable[[int, Row], float]]
+Derived = Mapping[str, Callable[[int, Row], Any]]
 
 
 class Origin(NamedTuple):
@@ -43,7 +43,7 @@ class Store:
         """The rows, and the names of the columns."""
         labels = ({"checkpoint": entry.name, "run": entry.run, "step": entry.step} for entry in self.entries)
         rows = [{**label, **self.rows[index]} for index, label in enumerate(labels) if index in self.rows]
-        return self.withheld(rows, [*self.names, *self.derived])
+        return self.withheld(rows, list(dict.fromkeys([*self.names, *self.derived])))
 
     def close(self) -> None:
         pass

@@ -3,6 +3,7 @@
 from jaxbounds.tables._files import (
     DELTA_COLUMN,
     FIXED_COLUMNS,
+    LAYERS,
     LOSS_COLUMNS,
     USUAL_DELTA,
     Row,
@@ -16,4 +17,4 @@ from jaxbounds.tables._files import (
 )
 from jaxbounds.tables._join import join_tables, merged_rows, save_table
 from jaxbounds.tables._output import Output
-from jaxbounds.tables._settings import is_settings_source, settings_by_run
+from jaxbounds.tables._settings import as_columns, held_settings, is_settings_source, settings_by_run

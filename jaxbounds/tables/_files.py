@@ -22,6 +22,8 @@ LOSS_COLUMNS = ("train_loss", "test_loss")
 FIXED_COLUMNS = (*LABEL_COLUMNS, "train_error", "test_error", "margin")
 DELTA_COLUMN, USUAL_DELTA = "delta", 0.05
 """A table has this column only if its bounds have another δ than the usual one."""
+LAYERS = "layers."
+"""Begins the name of a default column of one layer, which goes on with the figure's name and the layer's."""
 TABLE_VERSION = 1
 _VERSION_COLUMN = "format_version"
 _TEXT_COLUMNS = ("checkpoint", "run", "status")
@@ -34,7 +36,7 @@ Row = Mapping[str, Any]
 def is_result(name: Any) -> bool:
     """Whether `evaluate` puts only numbers in a column of this name."""
     is_fixed = name in (*FIXED_COLUMNS, *LOSS_COLUMNS) and name not in LABEL_COLUMNS
-    return is_fixed or str(name).startswith(("measures.", "rates.", "bounds.", "curvature.", "jiang."))
+    return is_fixed or str(name).startswith(("measures.", "rates.", "bounds.", "curvature.", "jiang.", LAYERS))
 
 
 def is_ok(status: Any) -> bool:

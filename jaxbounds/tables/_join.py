@@ -18,6 +18,7 @@ from jaxbounds.tables._files import (
     write_table,
 )
 from jaxbounds.tables._output import is_kept
+from jaxbounds.tables._settings import held_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +43,10 @@ def join_tables(paths: Sequence[Path]) -> "pd.DataFrame":
         for index, row in merged.items():
             label = rows[index][0].stem if stems else str(rows[index][0])
             row |= {name: f"{label}/{row[name]}" for name in ("checkpoint", "run")}
-    return as_frame(list(merged.values()), list(dict.fromkeys(name for table in tables.values() for name in table)))
+    settings = [name for table in tables.values() for name in held_settings(table)]
+    first = [*LABEL_COLUMNS[:3], *settings] if settings else []
+    columns = dict.fromkeys([*first, *(name for table in tables.values() for name in table)])
+    return as_frame(list(merged.values()), list(columns))
 
 
 def _has_bounds(row: Record) -> bool:

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+import numbers
 import os
 import re
 import unicodedata
@@ -14,6 +15,7 @@ from typing import Any
 
 from jaxbounds._base import listed
 from jaxbounds._io import as_path, reading
+from jaxbounds.tables._files import LABEL_COLUMNS, is_result
 from jaxbounds.tables._run_names import Settings, from_names, value_of
 
 _NAMES = "names"
@@ -155,3 +157,26 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
         if any(line[len(names) :]) or len(line) < len(list(filter(None, names))):
             raise ValueError(f"row {number} has {len(line)} cells, but there are {len(names)} columns")
     return [{name: cell for name, cell in zip(names, line, strict=False) if name} for line in lines]
+
+
+def as_columns(settings: Settings, taken: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Each hyperparameter's cell for each run. One that is called as another column is gets a prefix."""
+
+    def cell(value: Any) -> Any:
+        return (
+            value if value is None or (isinstance(value, numbers.Real) and not isinstance(value, bool)) else str(value)
+        )
+
+    keys = dict.fromkeys(key for values in settings.values() for key in values)
+    is_taken = {key: key in (*taken, "format_version") or is_result(key) for key in keys}
+    return {
+        "hyperparameters." * is_taken[key] + str(key): {run: cell(values.get(key)) for run, values in settings.items()}
+        for key in keys
+    }
+
+
+def held_settings(columns: Collection[Any]) -> list[str]:
+    """The columns in which `evaluate` put hyperparameters. Their place tells them, also in a saved table."""
+    names = list(columns)
+    is_in_order = names[:3] == list(LABEL_COLUMNS[:3]) and "status" in names
+    return [name for name in names[3 : names.index("status")] if not is_result(name)] if is_in_order else []

@@ -9,12 +9,21 @@ from typing import Any
 import jax
 
 from jaxbounds._base import Params
-from jaxbounds.network import Affine, Bias, GraphLayer, Layout, Node, Step, Value, steps_behind
+from jaxbounds.network import (
+    GENERIC_LEAF_NAMES,
+    Affine,
+    Bias,
+    GraphLayer,
+    Layout,
+    Node,
+    Step,
+    Value,
+    layer_name,
+    steps_behind,
+)
 from jaxbounds.tracing._builder import Builder, Draft
 from jaxbounds.tracing._casts import widened
 from jaxbounds.tracing._constants import is_float, is_root
-
-_GENERIC_LEAF_NAMES = {"kernel", "weight", "w", "W", "scale", "embedding", "embeddings"}
 
 
 def assemble(
@@ -75,10 +84,8 @@ def _name_of(weight: Value, arguments: Mapping[str, Value], labels: Mapping[str,
         return "frozen"
     sizes = {labels.get(path, path): math.prod(arguments[path].shape) for path in sorted(weight.leaves)}
     # Keras calls a scale gamma; elsewhere that name tells a layer scale from the module that holds it.
-    generic = _GENERIC_LEAF_NAMES | ({"gamma"} if labels else set())
-    path = max(sizes, key=lambda path: (sizes[path], path.rpartition("/")[2] in generic)).removeprefix("params/")
-    module, _, leaf = path.rpartition("/")
-    return (module if module and leaf in generic else path) or "weights"
+    generic = GENERIC_LEAF_NAMES | ({"gamma"} if labels else set())
+    return layer_name(max(sizes, key=lambda path: (sizes[path], path.rpartition("/")[2] in generic)), generic)
 
 
 def _numbered(names: Sequence[str]) -> list[str]:

@@ -7,15 +7,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxbounds._base import floating
 from jaxbounds.linalg import ConvGeometry
-from jaxbounds.network import Conv, Dense, Embedding, Opaque, Step, Value, derive
+from jaxbounds.network import Conv, Dense, Embedding, Opaque, Step, rearranged
 from jaxbounds.tracing._builder import Builder, Draft, Flow
 from jaxbounds.tracing._constants import is_float
-
-
-def _kernel(weight: Value, order: Sequence[int], shape: Sequence[int]) -> Value:
-    return derive("transpose", lambda w: floating(w).transpose(tuple(order)).reshape(tuple(shape)), shape, weight)
 
 
 def _without(rank: int, *groups: Sequence[int]) -> list[int]:
@@ -41,12 +36,12 @@ def dense(builder: Builder, step: Step, flows: Sequence[Flow]) -> Flow | None:
     flow = builder.transpose(flow, [*free, *batch, *summed])
     order = [*weight_summed, *weight_batch, *weight_free]
     if groups == 1:
-        draft = Draft(Dense(), _kernel(weight, order, (fan_in, outputs)), None, weight)
+        draft = Draft(Dense(), rearranged(weight, order, (fan_in, outputs)), None, weight)
         leading = positions
     else:
         # A matrix for each head or block is a grouped convolution with one tap.
         geometry = ConvGeometry((1,), (1,), (1,), ((0, 0),), (1,), (1,), groups, (False,))
-        draft = Draft(Conv(geometry), _kernel(weight, order, (1, fan_in, outputs)), None, weight)
+        draft = Draft(Conv(geometry), rearranged(weight, order, (1, fan_in, outputs)), None, weight)
         leading = [math.prod(positions), 1]
     flow = builder.reshape(flow, [*leading, groups * fan_in])
     flow = builder.add_layer(draft, flow, [*leading, outputs], np.arange(outputs))
@@ -79,7 +74,7 @@ def embedding(builder: Builder, step: Step, flows: Sequence[Flow]) -> Flow | Non
     lookup.produce([jax.ShapeDtypeStruct(indices.shape[:-1], indices.dtype)])
     flow = builder.add(Opaque(lookup, 0, "an embedding lookup"), flows, indices.shape[:-1])
     units = math.prod(table.shape) // table.shape[axis]
-    kernel = _kernel(table, [axis, *_without(len(table.shape), [axis])], (table.shape[axis], units))
+    kernel = rearranged(table, [axis, *_without(len(table.shape), [axis])], (table.shape[axis], units))
     fill = None if options["fill_value"] is None or math.isnan(options["fill_value"]) else float(options["fill_value"])
     draft = Draft(Embedding(options["mode"] != lax.GatherScatterMode.FILL_OR_DROP, fill), kernel, None, table)
     flow = builder.add_layer(draft, flow, (*flow.shape, units), np.arange(units))
@@ -106,7 +101,7 @@ def convolution(builder: Builder, step: Step, flows: Sequence[Flow]) -> Flow | N
         groups=int(options["feature_group_count"]),
         circular=circular,
     )
-    draft = Draft(Conv(geometry), _kernel(weight, (*taps, fan_in, units), kernel_shape), None, weight)
+    draft = Draft(Conv(geometry), rearranged(weight, (*taps, fan_in, units), kernel_shape), None, weight)
     layout = (out_batch, *out_space, out_channel)
     shape = [step.outputs[0].shape[axis] for axis in layout]
     flow = builder.add_layer(draft, builder.transpose(flow, (batch, *space, channel)), shape, np.arange(shape[-1]))

@@ -113,7 +113,7 @@ def test_sharded_weights_stay_apart(name):
 
 
 @pytest.mark.parametrize("name", ["spectral_penalty", "path_norm_penalty", "schatten_penalty", "spectral_projection"])
-def test_a_train_step_never_waits(name):
+def test_a_train_step_waits_only_for_each_capped_leaf(name):
     params, x = [{"w": on_one(784, 512)}, {"w": on_one(512, 10)}], on_one(128, 784)
     net = jb.trace(mlp, params, x)
     made = getattr(training, name)(net, 1.0)
@@ -130,4 +130,17 @@ def test_a_train_step_never_waits(name):
         return optimizer.update(jax.grad(objective)(params), optimizer.init(params), params)[0]
 
     state = jax.tree.map(lambda kind: on_one(*kind.shape), state)
-    assert open_loops(compiled(step, params, state, x, on_one(128, dtype=np.int32))) == 0
+    assert open_loops(compiled(step, params, state, x, on_one(128, dtype=np.int32))) == 2 * (
+        name == "spectral_projection"
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jax.numpy.bfloat16])
+def test_monitor_never_waits_and_leaves_shards_apart(dtype):
+    tree = {
+        "up": on_eight(4, 1024, 8192, split=2, dtype=dtype),
+        "heads": on_eight(4, 1024, 16, 64, split=1, dtype=dtype),
+    }
+    axes = {"up": optax.contrib.MuonDimensionNumbers(1, 2), "heads": optax.contrib.MuonDimensionNumbers(1, (2, 3))}
+    program = compiled(functools.partial(jb.monitor, jb.matrices(tree, axes)), tree)
+    assert open_loops(program) == 0 and program.memory_analysis().temp_size_in_bytes < 0.2 * 4 * 4 * 1024 * 8192

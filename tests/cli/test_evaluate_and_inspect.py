@@ -169,12 +169,11 @@ def test_a_mistake_gets_a_message(run, arguments, cause):
 def test_inspect(run):
     arrays = {"[b]": np.diag([4.0, 3.0, 0.0]), "conv": np.ones((3, 3, 1, 1)), "bad": EYE * np.nan, "zero": 0 * EYE}
     np.savez("one.npz", **arrays, bias=np.ones(2))
-    code, out, _ = run("inspect", "one.npz")
+    code, out, _ = run("inspect", "one.npz", "--axes", "rest:-1")
     assert code == 0
     rows = {line.split()[0]: line.split()[1:] for line in out.splitlines() if line.strip()}
     assert rows["b"] == ["3×3", "4", "5", "1.562", "2", "2", "1.98"]
-    assert rows["conv"] == ["3×3×1×1*", "3", "3", "1", "1", "1", "1"]
-    assert "not operator norms" in out
+    assert rows["conv"] == ["3×3×1×1", "3", "3", "1", "1", "1", "1"]
     assert "NaN or infinity in: bad" in out
 
     found = json.loads(run("inspect", "runs/=1+1", "--json")[1])

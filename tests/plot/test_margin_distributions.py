@@ -44,7 +44,21 @@ def test_labels_stay_text(ax):
     assert legend_of(ax) == labels
 
 
-@pytest.mark.parametrize("margins", [{}, [], np.ones((2, 3))])
+@pytest.mark.parametrize("margins", [{}, [], np.ones((2, 3, 4))])
 def test_wrong_shapes_are_refused(ax, margins):
     with pytest.raises(ValueError, match=r"empty|shaped \[n\]"):
         plot.margin_distributions(margins, ax=ax)
+
+
+def test_several_seeds_are_a_median_in_a_band():
+    from matplotlib.figure import Figure
+
+    from jaxbounds import plot
+
+    seeds = [np.array([0.0, 1, 2, 3]), np.array([1.0, 2, 3, 4]), np.array([2.0, 3, 4, 5])]
+    for given in (seeds, np.stack(seeds)):
+        ax = plot.margin_distributions({"true": given}, cumulative=True, ax=Figure().subplots())
+        x, y = ax.lines[0].get_data()
+        corners = ax.collections[0].get_paths()[0].vertices
+        assert y[x == 2][-1] == 0.5 and {0.25, 0.75} <= set(corners[corners[:, 0] == 2, 1])
+        assert ax.get_legend().get_texts()[0].get_text() == "true (3 seeds)"

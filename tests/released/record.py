@@ -111,7 +111,7 @@ def columns_and_terms():
         sample = [jb.observe(net, PARAMS, X, Y)] * (namespace != "measures")
         return list(jax.eval_shape(getattr(getattr(jb, namespace), function), net, PARAMS, *sample).terms)
 
-    return {name: terms(name) for name in table}
+    return {name: terms(name) for name in table if not name.startswith("layers.")}
 
 
 def shown_columns_and_terms():

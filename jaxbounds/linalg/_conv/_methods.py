@@ -32,13 +32,15 @@ def operator_norm(kernel: ArrayLike, geometry: ConvGeometry) -> jax.Array:
     return _norms(_as_kernels(kernel, geometry), geometry, _estimating)
 
 
-@functools.partial(jax.jit, static_argnames=("geometry", "proved"))
-def operator_norm_upper(kernel: ArrayLike, geometry: ConvGeometry, *, proved: bool = False) -> jax.Array:
-    """`conv_norm_upper` of kernels of shape `[..., *taps, in / groups, out]`."""
+@functools.partial(jax.jit, static_argnames=("geometry", "proved", "quick"))
+def operator_norm_upper(
+    kernel: ArrayLike, geometry: ConvGeometry, *, proved: bool = False, quick: bool = False
+) -> jax.Array:
+    """`conv_norm_upper` of kernels of shape `[..., *taps, in / groups, out]`. A `quick` one may be looser."""
     kernel = _as_kernels(kernel, geometry)
     axes = range(-len(geometry.kernel_shape) - 2, 0)
     nonzero = jnp.any(magnitude_bits(lax.stop_gradient(kernel)) > 0, axis=tuple(axes))
-    bounding = functools.partial(_bounding, proved=proved)
+    bounding = functools.partial(_bounding, proved=proved, quick=quick)
     return _norms(kernel, geometry, bounding) + _unseen(kernel, geometry) * nonzero.astype(kernel.dtype)
 
 
@@ -109,8 +111,8 @@ def _estimating(kernel: jax.Array, geometry: ConvGeometry) -> Found:
     return norm, lambda kernel: stretch(kernel, geometry, x)
 
 
-def _bounding(kernel: jax.Array, geometry: ConvGeometry, *, proved: bool) -> Found:
-    plan = bounding_plan(geometry, kernel.shape[-2:])
+def _bounding(kernel: jax.Array, geometry: ConvGeometry, *, proved: bool, quick: bool) -> Found:
+    plan = bounding_plan(geometry, kernel.shape[-2:], quick)
     return _on_blocks(functools.partial(bound_largest, proved=proved), kernel, plan, geometry.groups)
 
 

@@ -16,6 +16,8 @@ from jaxbounds.linalg._conv._geometry import ConvGeometry
 
 # The exchange rate between time and tightness: 1% is worth 5 GFLOP.
 _FLOPS_PER_LOG_SLACK = 5e11
+# In a train step it is worth 0.2.
+_FLOPS_PER_LOG_SLACK_IF_QUICK = 2e10
 _FLOPS_TO_VISIT_A_BLOCK = 2e5
 _MOST_ENTRIES_IN_A_BLOCK = 2**24
 _SAMPLES_PER_DEGREE = (8, 12, 16, 24, 32, 64, 256)
@@ -67,8 +69,9 @@ class AxisPlan:
 
 
 @functools.lru_cache(maxsize=256)
-def bounding_plan(geometry: ConvGeometry, channels: tuple[int, ...]) -> tuple[AxisPlan, ...]:
+def bounding_plan(geometry: ConvGeometry, channels: tuple[int, ...], quick: bool = False) -> tuple[AxisPlan, ...]:
     """The best trade of time for tightness, for a kernel whose last two axes are `channels`."""
+    rate = _FLOPS_PER_LOG_SLACK_IF_QUICK if quick else _FLOPS_PER_LOG_SLACK
 
     def price(plan: Sequence[AxisPlan]) -> tuple[bool, float]:
         rows, columns = (math.prod(axis.shape[side] for axis in plan) for side in (0, 1))
@@ -80,7 +83,7 @@ def bounding_plan(geometry: ConvGeometry, channels: tuple[int, ...]) -> tuple[Ax
         flops += _FLOPS_TO_VISIT_A_BLOCK * (short > width)
         count = math.ceil(geometry.groups * math.prod(axis.period for axis in plan) / width)
         slack = sum(axis.slack for axis in plan)
-        return entries > _MOST_ENTRIES_IN_A_BLOCK, slack + count * flops / _FLOPS_PER_LOG_SLACK
+        return entries > _MOST_ENTRIES_IN_A_BLOCK, slack + count * flops / rate
 
     choices = [list(bounding_choices(geometry, axis)) for axis in range(len(geometry.input_shape))]
     return min(itertools.product(*choices), key=price)
