@@ -18,29 +18,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from _timing import best_times, hardware, print_table
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 from resnet18 import photographs
 from tokenizers import Tokenizer
 
 import jaxbounds as jb
 
 MODELS = {
-    "GPT-2": ("openai-community/gpt2", jb.models.GPT2(), "AutoModelForCausalLM"),
-    "distilgpt2": ("distilbert/distilgpt2", jb.models.GPT2(depth=6), "AutoModelForCausalLM"),
-    "DistilBERT": (
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        jb.models.DistilBERT(),
-        "AutoModelForSequenceClassification",
-    ),
-    "ViT-B/16": ("google/vit-base-patch16-224", jb.models.ViT(), "AutoModelForImageClassification"),
+    "GPT-2": ("openai-community/gpt2", "AutoModelForCausalLM"),
+    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+    "DistilBERT": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification"),
+    "ViT-B/16": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
 }
 TEXT = " ".join(" ".join(topics.values()).split())
 REVIEWS = ["A wonderful film.", "Dull, and far too long for the little that it has to say.", "I loved it", "Awful."]
 
 
 def load(name):
-    repository, model, _ = MODELS[name]
-    return model, jb.models.load_transformer(model, hf_hub_download(repository, "model.safetensors"))
+    folder = snapshot_download(MODELS[name][0], allow_patterns=["config.json", "model.safetensors"])
+    return jb.models.from_pretrained(folder)
 
 
 def data(name, examples, length):
@@ -65,7 +62,7 @@ def pytorch_margins(name, x, y):
     import torch
     import transformers
 
-    model = getattr(transformers, MODELS[name][2]).from_pretrained(MODELS[name][0]).eval()
+    model = getattr(transformers, MODELS[name][1]).from_pretrained(MODELS[name][0], dtype=torch.float32).eval()
     inputs = {key: torch.from_numpy(array) for key, array in x.items()}
     with torch.no_grad():
         output = model(inputs["input_ids"].permute(0, 3, 1, 2)) if name == "ViT-B/16" else model(**inputs)

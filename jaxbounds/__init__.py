@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from jaxbounds import bounds, curvature, extend, linalg, measures, rates
 from jaxbounds._base import Bound, Claim, Measure, Status, UnsupportedError
-from jaxbounds.edits import rebalance, split_layers, truncate, truncation_curve
+from jaxbounds.edits import factorize, rebalance, split_layers, truncate, truncation_curve
 from jaxbounds.extend import activations, layers
 from jaxbounds.margins import Sample, disagreement, margin, margin_error, observe, ramp_risk
 from jaxbounds.measures import (
@@ -55,6 +55,7 @@ __all__ = [
     "effective_ranks",
     "evaluate",
     "extend",
+    "factorize",
     "group_norm_regime",
     "input_margins",
     "layers",

@@ -74,6 +74,12 @@ def last_step(path: str | os.PathLike[str]) -> Path:
     return paths[-1]
 
 
+def weights_in(folder: Path) -> Path:
+    """Those of a Hugging Face folder, which may hold other formats and a trainer's checkpoints too."""
+    usual = [path for name in ("model.safetensors", "model.safetensors.index.json") if (path := folder / name).exists()]
+    return last_step(usual[0] if usual else folder)
+
+
 def _finished(paths: Collection[Path]) -> list[Path]:
     """In order, with shards joined, and without the saves that Orbax has not committed."""
     found, committing = [], set()

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from jaxbounds import __version__
 from jaxbounds.cli._evaluate import evaluate
+from jaxbounds.cli._factorize import factorize
 from jaxbounds.cli._inspect import inspect
 from jaxbounds.cli._output import output_option, plain_console
 from jaxbounds.cli._selfcheck import selfcheck
@@ -66,6 +67,6 @@ def demo(
     run_demo(output, steps=steps, width=width, seed=seed)
 
 
-for command in (evaluate, join, rank, report, inspect):
+for command in (evaluate, join, rank, report, inspect, factorize):
     app.command(no_args_is_help=True)(command)
 app.command()(selfcheck)

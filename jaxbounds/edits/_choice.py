@@ -33,18 +33,21 @@ def checked_budget(net: Net, indices: list[int], budget: Any) -> jax.Array:
 
 
 @filtered_jit
-def shared_ranks(net: Net, values: Mapping[int, jax.Array], budget: jax.Array) -> dict[int, jax.Array]:
-    """The ranks that lose least within a budget, where a layer loses the share of its Σσ² that is cut off.
+def shared_ranks(
+    net: Net, values: Mapping[int, jax.Array], budget: jax.Array, in_one_unit: bool
+) -> dict[int, jax.Array]:
+    """The ranks that lose least within a budget. A layer loses the Σσ² that is cut off, or else that share of its own.
 
     Each parameter is given a price, and each layer takes the rank that is best at that price. The price is then
     bisected, and what the budget has left goes to the layers in turn.
     """
     layers, longest = [layers_of(net)[index] for index in values], max(map(len, values.values()))
-    squares = jnp.stack(
-        [jnp.pad(jnp.square(v / jnp.where(v.max() > 0, v.max(), 1)), (0, longest - len(v))) for v in values.values()]
-    )
+    sizes = jnp.stack([jnp.pad(v, (0, longest - len(v))) for v in values.values()])
+    largest = sizes.max(None if in_one_unit else 1, keepdims=True)
+    squares = jnp.square(sizes / jnp.where(largest > 0, largest, 1))
     tails = jnp.pad(lax.cumsum(squares, 1, reverse=True)[:, 1:], ((0, 0), (0, 1)))
-    lost = lax.stop_gradient(tails / jnp.maximum(squares.sum(1, keepdims=True), 1)).astype(jnp.float32)
+    totals = squares.sum(None if in_one_unit else 1, keepdims=True)
+    lost = lax.stop_gradient(tails / jnp.maximum(totals, 1)).astype(jnp.float32)
     sizes = jnp.stack([stored_size(layer, jnp.arange(1.0, longest + 1, dtype=jnp.float32)) for layer in layers])
     # float32 counts exactly up to 2²⁴.
     is_exact = (budget < 2**24) | (budget >= sizes[:, -1].sum())

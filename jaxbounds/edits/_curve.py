@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxbounds._base import Params, describe, progress_bar, whole_number
 from jaxbounds.edits._choice import checked_budget, shared_ranks, stored_size
-from jaxbounds.edits._factors import head_at, splits
-from jaxbounds.edits._truncate import layer_cuts, with_heads, writable_cuts
+from jaxbounds.edits._factors import as_split, at_rank, splits
+from jaxbounds.edits._truncate import guide_of, layer_cuts, with_heads, writable_cuts
 from jaxbounds.edits._write import in_tree
-from jaxbounds.margins import Loss, checked_data, checked_examples, observe
+from jaxbounds.margins import Loss, checked_data, observe
 from jaxbounds.network import Net, layers_of, leaves_of, match_reference
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def truncation_curve(
     layers: Any = None,
     reference: Any = None,
     inputs: Any = None,
+    labels: Any = None,
     loss: Loss | None = None,
     classes: bool = False,
     batch_size: int | None = None,
@@ -46,7 +48,8 @@ def truncation_curve(
       layers: As for `truncate`.
       reference: Likewise.
       inputs: Likewise: data that guides the cut. Use other examples than `x`, or the curve will flatter it.
-      loss: As for `observe`.
+      labels: Likewise: those of `inputs`.
+      loss: As for `observe`. It also guides the cut, if there are `inputs` with `labels` or `budgets`.
       classes: Likewise.
       batch_size: As for `observe`.
       progress: Show the points done, on standard error.
@@ -73,7 +76,9 @@ def truncation_curve(
     if not cuts:
         raise ValueError("the net has no layer with a matrix that depends on params, so there is nothing to cut")
     x = checked_data(net, x, y, loss, classes=classes)[0]
-    inputs = None if inputs is None else checked_examples(net, inputs)
+    # The loss of a classifier takes class labels, which are drawn as for the cross-entropy.
+    is_guiding = labels is not None or (inputs is not None and budgets is not None and not classes)
+    guide = guide_of(net, inputs, labels, loss if is_guiding else None, budgets is not None)
     cut_layers = {index: layers_of(net)[index] for index in cuts}
     highest = {index: min(layer.matrices[1:]) for index, layer in cut_layers.items()}
     full = max(highest.values())
@@ -82,16 +87,17 @@ def truncation_curve(
     allowed = [checked_budget(net, list(cuts), budget) for budget in (() if budgets is None else budgets)]
 
     leaves, reference = leaves_of(net, params), match_reference(net, reference)
-    whole = {index: factors for index, _, factors in splits(net, leaves, reference, cuts, inputs)}
+    whole = dict(splits(net, jax.device_put(leaves), reference, cuts, guide, progress=progress))
     values = {index: factors.sizes for index, factors in whole.items()}
-    plans = [shared_ranks(net, values, budget) for budget in allowed] or [dict.fromkeys(cuts, rank) for rank in amounts]
+    plans = [shared_ranks(net, values, budget, guide is not None) for budget in allowed]
+    plans = plans or [dict.fromkeys(cuts, rank) for rank in amounts]
     kept = [{index: min(int(rank), highest[index]) for index, rank in plan.items()} for plan in plans]
 
     def parameters(plan: dict[int, int]) -> int:
         return sum(int(stored_size(cut_layers[index], rank)) for index, rank in plan.items())
 
     def row(plan: dict[int, int]) -> dict[str, Any]:
-        heads = {index: head_at(whole[index], np.array(rank, np.int32)).head for index, rank in plan.items()}
+        heads = {index: as_split(at_rank(whole[index], np.array(rank, np.int32))).head for index, rank in plan.items()}
         tree = in_tree(net, params, with_heads(net, leaves, reference, heads))
         sample = observe(net, tree, x, y, batch_size=batch_size, loss=loss, classes=classes)
         return {

@@ -1,16 +1,19 @@
-"""Decomposes layers one at a time, by their weights alone or by their outputs on data."""
+"""Decomposes layers one at a time, by their weights alone, by their outputs on data, or by the loss."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxbounds._base import Folded, filtered_jit, fold, log_norm, log_sum
+from jaxbounds._base import Folded, filtered_jit, fold, log_norm, log_sum, progress_bar
+from jaxbounds.edits._by_loss import factors_by_loss
+from jaxbounds.edits._moments import Guide, loss_moments
 from jaxbounds.linalg import Cut, Split, assemble, gram_eigenpairs, leading_basis, matmul, split_at
 from jaxbounds.margins import by_layer, find_padding, rows_of
-from jaxbounds.network import Examples, GraphLayer, Leaves, Net, bind
+from jaxbounds.network import Examples, GraphLayer, Leaves, Net, arrays_of, bind, plain_leaves
 
 _CHUNK_ENTRIES = 2**22
 # A layer with more outputs than this, and than inputs, is first turned so that it has only as many as inputs.
@@ -20,7 +23,7 @@ _DAMPING = 1e-4
 
 
 class Factors(NamedTuple):
-    """A layer's A − M, the two factors that were found for it, and the size of each term that they hold.
+    """A layer's A − M, the two factors that were found for it, their rank, and the size of each of their terms.
 
     A layer with groups or experts has a matrix for each, along a first axis, and one size for their terms together.
     """
@@ -28,6 +31,7 @@ class Factors(NamedTuple):
     matrix: jax.Array
     left: jax.Array
     right: jax.Array
+    rank: jax.Array
     sizes: jax.Array
 
 
@@ -42,15 +46,29 @@ def as_kernel(layer: GraphLayer, matrices: jax.Array) -> jax.Array:
 
 
 def splits(
-    net: Net, leaves: Leaves, reference: Any, cuts: Mapping[int, Cut], inputs: Examples | None
-) -> Iterator[tuple[int, Split, Factors]]:
-    """Each layer's index, its split, and its factors. Layers alike compile once."""
-    matrices = _offsets(net, leaves, reference, tuple(cuts))
-    guides = {} if inputs is None else _guides(net, leaves, matrices, inputs)
-    for index, cut in cuts.items():
-        matrix = matrices[index]
-        parts, sizes = _plain(matrix, cut) if inputs is None else _guided(matrix, *guides[index], cut)
-        yield index, parts, Factors(matrix, parts.left, parts.right, sizes)
+    net: Net, leaves: Leaves, reference: Any, cuts: Mapping[int, Cut], guide: Any, *, progress: bool = False
+) -> Iterator[tuple[int, Factors]]:
+    """Each layer's index and its factors. `guide` is None, checked inputs, or a `Guide`. Layers alike compile once."""
+    arrays = arrays_of(net, leaves)
+    # A leaf that is its layer's matrix needs no copy.
+    matrices = {i: arrays[path] for i, path in plain_leaves(net).items() if i in cuts and reference is None}
+    matrices = {index: leaf for index, leaf in matrices.items() if leaf.dtype == np.float32}
+    matrices |= _offsets(net, leaves, reference, tuple(index for index in cuts if index not in matrices))
+    if isinstance(guide, Guide):
+        moments = loss_moments(net, leaves, matrices, guide, progress=progress)
+    elif guide is not None:
+        guides = _guides(net, leaves, matrices, guide)
+    with progress_bar("Layers", len(cuts), shown=progress) as advance:
+        for index, cut in cuts.items():
+            matrix = matrices[index]
+            if isinstance(guide, Guide):
+                left, right, rank, log_sizes = factors_by_loss(matrix, moments.pop(index), cut)
+            else:
+                left, right, rank, log_sizes = (
+                    _plain(matrix, cut) if guide is None else _guided(matrix, *guides[index], cut)
+                )
+            yield index, Factors(matrix, left, right, rank, _together(log_sizes))
+            advance(1)
 
 
 @filtered_jit
@@ -60,14 +78,15 @@ def _offsets(net: Net, leaves: Leaves, reference: Any, indices: tuple[int, ...])
     return {index: as_matrices(difference.layers[index], difference.kernels[index]) for index in indices}
 
 
+@filtered_jit
 def _together(log_sizes: jax.Array) -> jax.Array:
-    return lax.stop_gradient(jnp.exp(log_sum(log_sizes.reshape(-1, log_sizes.shape[-1]), 0, power=2)))
+    return lax.stop_gradient(jnp.exp(log_sum(jnp.atleast_2d(log_sizes), 0, power=2)))
 
 
 @filtered_jit
-def _plain(matrix: jax.Array, cut: Cut) -> tuple[Split, jax.Array]:
+def _plain(matrix: jax.Array, cut: Cut) -> tuple[jax.Array, ...]:
     parts = split_at(matrix, cut)
-    return parts, _together(log_norm(parts.left, -2) + log_norm(parts.right, -1))
+    return parts.left, parts.right, parts.rank, log_norm(parts.left, -2) + log_norm(parts.right, -1)
 
 
 def _guides(net: Net, leaves: Leaves, matrices: Mapping[int, jax.Array], inputs: Examples) -> dict[int, Any]:
@@ -104,7 +123,7 @@ def _principal(turn: jax.Array | None, moments: jax.Array) -> jax.Array:
 
 
 @filtered_jit
-def _guided(matrix: jax.Array, turn: jax.Array, moments: jax.Array, cut: Cut) -> tuple[Split, jax.Array]:
+def _guided(matrix: jax.Array, turn: jax.Array, moments: jax.Array, cut: Cut) -> tuple[jax.Array, ...]:
     diagonal = lax.stop_gradient(jnp.diagonal(moments, axis1=-2, axis2=-1))
     scales, identity = jnp.sqrt(diagonal)[..., None], jnp.eye(moments.shape[-1], dtype=bool)
     divisors, identity = jnp.where(scales > 0, scales, 1), jnp.broadcast_to(identity, moments.shape)
@@ -114,17 +133,23 @@ def _guided(matrix: jax.Array, turn: jax.Array, moments: jax.Array, cut: Cut) ->
     )
     basis, rank = leading_basis(root, cut)
     basis, rank = basis[..., : min(matrix.shape[-2:])], jnp.minimum(rank, min(matrix.shape[-2:]))
-    sizes, basis = _together(log_norm(matmul(root.mT, basis), -2)), matmul(turn, basis)
-    return assemble(matrix, matmul(matrix, basis), basis.mT, rank), sizes
+    log_sizes, basis = log_norm(matmul(root.mT, basis), -2), matmul(turn, basis)
+    return matmul(matrix, basis), basis.mT, rank, log_sizes
 
 
 @filtered_jit
-def head_at(factors: Factors, rank: jax.Array) -> Split:
-    """The split at a rank, from the factors of the whole matrix."""
-    matrix, left, right, _ = factors
-    kept = lax.broadcasted_iota(rank.dtype, left.shape, left.ndim - 1) < rank
-    ranks = jnp.broadcast_to(jnp.minimum(rank, left.shape[-1]), matrix.shape[:-2])
-    return assemble(matrix, jnp.where(kept, left, 0), right, ranks)
+def at_rank(factors: Factors, rank: jax.Array) -> Factors:
+    """From the factors of the whole matrix."""
+    left = jnp.where(
+        lax.broadcasted_iota(rank.dtype, factors.left.shape, factors.left.ndim - 1) < rank, factors.left, 0
+    )
+    lowered = jnp.where(factors.rank < 0, -1, jnp.minimum(rank, left.shape[-1]))
+    return factors._replace(left=left, rank=lowered)
+
+
+@filtered_jit
+def as_split(factors: Factors) -> Split:
+    return assemble(*factors[:4])
 
 
 @filtered_jit

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 
 from jaxbounds._base import Params, filtered_jit
 from jaxbounds.edits._choice import checked_budget, shared_ranks
-from jaxbounds.edits._factors import as_kernel, head_at, splits
+from jaxbounds.edits._factors import Factors, as_kernel, as_split, at_rank, splits
+from jaxbounds.edits._moments import checked_guide
 from jaxbounds.edits._write import Written, in_tree, require_writable, written
 from jaxbounds.linalg import Cut, Split, checked_cut, given_option
-from jaxbounds.margins import checked_examples
+from jaxbounds.margins import Loss, checked_examples
 from jaxbounds.network import (
     Leaves,
     Net,
@@ -37,6 +38,8 @@ def truncate(
     inputs: Any = None,
     layers: Any = None,
     budget: Any = None,
+    labels: Any = None,
+    loss: Loss | None = None,
 ) -> Params:
     """Replaces each layer's filter matrix A by M + (A − M cut to low rank), where M is the reference.
 
@@ -51,14 +54,16 @@ def truncate(
       energy: Keep the fewest singular values that hold this share of the sum of their squares.
       threshold: Keep the singular values above this.
       reference: None for zero, "identity", or a parameter tree such as the initial one.
-      inputs: A batch of the network's inputs. Each layer then keeps the matrix of that rank that changes its outputs
-        on them least, and `energy` and `threshold` refer to the root mean square of those outputs' components.
-        Padding is left out.
+      inputs: A batch of the network's inputs, of which padding is left out. With a `budget`, `labels` or `loss`, each
+        layer then keeps the directions that matter most to the loss on them. Otherwise it keeps the matrix of that rank
+        that changes its outputs least, and `energy` and `threshold` refer to those outputs' root mean square.
       layers: Cut only these: a kind ("dense", "conv" or "embedding"), a name, a pattern such as "*mlp*", a compiled
         regular expression, or a list of those.
       budget: How many parameters the layers that are cut may keep in all: a share of theirs up to 1, or else a count.
-        An m × d matrix of rank r counts as min(r·(m + d), m·d). The ranks go where they keep the largest share of a
-        layer's Σσ².
+        An m × d matrix of rank r counts as min(r·(m + d), m·d). With `inputs`, the ranks go where they spare the loss
+        most; without, where they keep the largest share of a layer's Σσ².
+      labels: Those of `inputs`, as for `observe`. By default they are drawn from the model's own predictions.
+      loss: As for `observe`. With no labels, its targets are the model's outputs plus Gaussian noise.
 
     Returns:
       A tree of the structure and dtypes of `params`, which the model accepts.
@@ -78,7 +83,8 @@ def truncate(
     # Traced, so that a loop over ranks compiles once.
     cuts = cuts if budget is not None else {i: Cut(cut.kind, jnp.asarray(cut.amount)) for i, cut in cuts.items()}
     leaves, reference = leaves_of(net, params), match_reference(net, reference)
-    heads = {index: parts.head for index, parts in _splits(net, leaves, cuts, budget, reference, inputs)}
+    found = cut_factors(net, leaves, cuts, budget, reference, guide_of(net, inputs, labels, loss, budget is not None))
+    heads = {index: as_split(factors).head for index, factors in found}
     return in_tree(net, params, with_heads(net, leaves, reference, heads))
 
 
@@ -93,6 +99,8 @@ def split_layers(
     inputs: Any = None,
     layers: Any = None,
     budget: Any = None,
+    labels: Any = None,
+    loss: Loss | None = None,
 ) -> dict[str, Split]:
     """The head, tail, factors and rank of each matrix's A − M. Options are those of `truncate`.
 
@@ -109,7 +117,11 @@ def split_layers(
       [((5, 1), (1, 3))]
     """
     cuts, found = layer_cuts(net, rank, energy, threshold, budget, layers), {}
-    for index, parts in _splits(net, leaves_of(net, params), cuts, budget, match_reference(net, reference), inputs):
+    guide = guide_of(net, inputs, labels, loss, budget is not None)
+    for index, factors in cut_factors(
+        net, leaves_of(net, params), cuts, budget, match_reference(net, reference), guide
+    ):
+        parts = as_split(factors)
         head, tail = (as_kernel(layers_of(net)[index], part) for part in parts[:2])
         found[net.layer_names[index]] = parts._replace(head=head, tail=tail)
     return found
@@ -125,25 +137,37 @@ def layer_cuts(net: Net, rank: Any, energy: Any, threshold: Any, budget: Any, la
     return {index: cuts[index] for index in chosen_layers(net, layers) if index in cuts}
 
 
-def writable_cuts(net: Net, cuts: dict[int, Cut]) -> dict[int, Cut]:
+def distinct_cuts(net: Net, cuts: dict[int, Cut]) -> dict[int, Cut]:
     """Without frozen layers, and with a tied matrix once."""
     repeats = {index for group in tied_layers(net) for index in [i for i in group if i in cuts][1:]}
-    cuts = {index: cut for index, cut in cuts.items() if layers_of(net)[index].kernel.leaves and index not in repeats}
-    require_writable(net, cuts, "Name only the other layers, as in rank={name: 8}, or use split_layers.")
+    return {index: cut for index, cut in cuts.items() if layers_of(net)[index].kernel.leaves and index not in repeats}
+
+
+def writable_cuts(net: Net, cuts: dict[int, Cut]) -> dict[int, Cut]:
+    cuts = distinct_cuts(net, cuts)
+    require_writable(net, cuts, "Name only the other layers, as in rank={name: 8}, or use factorize.")
     return cuts
 
 
-def _splits(
-    net: Net, leaves: Leaves, cuts: dict[int, Cut], budget: Any, reference: Any, inputs: Any
-) -> Iterator[tuple[int, Split]]:
-    inputs = None if inputs is None else checked_examples(net, inputs)
+def guide_of(net: Net, inputs: Any, labels: Any, loss: Loss | None, has_budget: bool) -> Any:
+    """What `splits` goes by."""
+    if inputs is None and (labels is not None or loss is not None):
+        raise ValueError("labels and loss guide a cut only together with inputs; pass inputs= too")
+    if inputs is None or not (has_budget or labels is not None or loss is not None):
+        return None if inputs is None else checked_examples(net, inputs)
+    return checked_guide(net, inputs, labels, loss)
+
+
+def cut_factors(
+    net: Net, leaves: Leaves, cuts: dict[int, Cut], budget: Any, reference: Any, guide: Any, *, progress: bool = False
+) -> Iterator[tuple[int, Factors]]:
     allowed = None if budget is None or not cuts else checked_budget(net, list(cuts), budget)
-    found = splits(net, leaves, reference, cuts, inputs)
+    found = splits(net, jax.tree.map(jnp.asarray, leaves), reference, cuts, guide, progress=progress)
     if allowed is None:
-        return ((index, parts) for index, parts, _ in found)
-    whole = {index: factors for index, _, factors in found}
-    ranks = shared_ranks(net, {index: factors.sizes for index, factors in whole.items()}, allowed)
-    return ((index, head_at(factors, ranks[index])) for index, factors in whole.items())
+        return found
+    whole = dict(found)
+    ranks = shared_ranks(net, {index: each.sizes for index, each in whole.items()}, allowed, guide is not None)
+    return ((index, at_rank(whole.pop(index), ranks[index])) for index in list(whole))
 
 
 @filtered_jit

@@ -18,7 +18,19 @@ from jaxbounds._base import (
     placed_like,
     replace_leaves,
 )
-from jaxbounds.network import Graph, Leaves, Net, Value, arrays_of, compute, leaves_of, leaves_on, route, steps_behind
+from jaxbounds.network import (
+    Graph,
+    Leaves,
+    Net,
+    Value,
+    arrays_of,
+    compute,
+    leaves_of,
+    leaves_on,
+    plain_leaves,
+    route,
+    steps_behind,
+)
 
 _Arrays = Mapping[str, jax.Array]
 # Shares of a kernel's largest entry: for float32's arithmetic, and the most that a narrow type's rounding may add.
@@ -61,7 +73,12 @@ def written(
     """
     graph, biases = net._graph, biases or {}
     old = arrays_of(net, leaves)
-    new = dict(old)
+    plain = {index: path for index, path in plain_leaves(net).items() if index in kernels and index not in biases}
+    plain = {index: path for index, path in plain.items() if old[path].dtype.itemsize > 1}
+    new = old | {path: kernels[index].astype(old[path].dtype) for index, path in plain.items()}
+    # Those need no solving and no check, unless something else is made from them.
+    shared = frozenset().union(*(layer.bias.leaves for layer in graph.layers if layer.bias))
+    kernels = {index: kernel for index, kernel in kernels.items() if plain.get(index) in (None, *shared)}
     for part, targets in (("kernel", kernels), ("bias", biases)):
         require_writable(net, targets, "", part)
         for index, target in targets.items():

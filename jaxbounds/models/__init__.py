@@ -1,9 +1,9 @@
 """Flax (linen) models.
 
-Each runs in inference mode unless called with `train=True`, so `trace(model, variables, x)` takes it as it is.
+Each runs in inference mode by default, so `trace(model, variables, x)` takes it as it is.
 """
 
-from jaxbounds.models._pretrained import load_resnet, load_transformer
+from jaxbounds.models._pretrained import from_pretrained, load_resnet
 from jaxbounds.models._resnet import ResNet, ResNet18, ResNet20, ResNet34, ResNet50
 from jaxbounds.models._small import MLP, NtkMLP, QuadraticNet, SmallAlexNet
 from jaxbounds.models._transformer import GPT2, DistilBERT, Transformer, ViT
@@ -22,6 +22,6 @@ __all__ = [
     "SmallAlexNet",
     "Transformer",
     "ViT",
+    "from_pretrained",
     "load_resnet",
-    "load_transformer",
 ]

@@ -1,5 +1,7 @@
-"""The published weights of ResNets, GPT-2, DistilBERT and ViT, renamed and reshaped for these models."""
+"""The published weights of ResNets and transformers, renamed and reshaped for these models."""
 
+import functools
+import json
 import math
 import os
 import re
@@ -11,7 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from jaxbounds.checkpoints import last_step, read_leaves
+from jaxbounds._io import as_path, reading
+from jaxbounds.checkpoints import last_step, read_leaves, weights_in
+from jaxbounds.models._config import model_of
+from jaxbounds.models._decoder import Decoder
 from jaxbounds.models._resnet import ResNet
 from jaxbounds.models._transformer import Transformer
 
@@ -86,13 +91,6 @@ def _names(block: str, within: str, **others: str) -> dict[str, str]:
     return {f"block_#.{ours}": f"{block}.#.{theirs}" for ours, theirs in inner} | others
 
 
-_GPT2 = _names(
-    "h",
-    "attn.query attn.key attn.value attn.c_proj ln_1 ln_2 mlp.c_fc mlp.c_proj",
-    tokens="wte",
-    positions="wpe.weight",
-    norm="ln_f",
-)
 _DISTILBERT = _names(
     "transformer.layer",
     "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm output_layer_norm "
@@ -113,39 +111,76 @@ _VIT = _names(
     norm="layernorm",
     head="classifier",
 )
-_PREFIX = re.compile(r"^(vit\.|distilbert\.|transformer\.(?!layer))")
+_NEWER_VIT = _VIT | _names(
+    "layers",
+    "attention.q_proj attention.k_proj attention.v_proj attention.o_proj layernorm_before layernorm_after "
+    "mlp.fc1 mlp.fc2",
+)
+_OF_DECODERS = {
+    r"(h|layers)\.(?=\d)": "block_",
+    r"(wte|embed_tokens)\.": "tokens.",
+    r"wpe\.weight": "positions",
+    r"ln_f\.": "norm.",
+}
+_PREFIX = re.compile(r"^(vit\.|distilbert\.|model\.|transformer\.(?!layer))")
 # Buffers that hold no weights.
-_IGNORED = (".attn.bias", ".attn.masked_bias", ".position_ids")
+_IGNORED = (".attn.bias", ".attn.masked_bias", ".position_ids", ".inv_freq")
 
 
-def load_transformer(model: Transformer, path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read the weights of GPT-2, DistilBERT or ViT from a safetensors file with Hugging Face's names.
+def from_pretrained(folder: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
+    """Read a model from a Hugging Face folder: GPT-2 or a Llama, or DistilBERT or ViT with its classifier.
 
-    For example, with `path = huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")`,
-    `load_transformer(GPT2(depth=6), path)` gives distilgpt2. A file does not say how many heads the model has.
+    For example, `from_pretrained(huggingface_hub.snapshot_download("distilbert/distilgpt2"))` gives distilgpt2.
 
     Args:
-        model: The architecture that the file was saved from: `GPT2`, `DistilBERT` or `ViT`.
-        path: The safetensors file, or the index of its shards.
+        folder: It holds `config.json`, and the weights as safetensors, which may be in shards.
 
     Returns:
-        The model's variables, in float32. A ViT takes images with the channels last, of the size it was trained on.
+        A linen module and its variables, in float32. `model.apply(params, tokens)` gives logits, and takes an
+        `attention_mask` too. A ViT takes images with the channels last, of the size that it was trained on.
 
     Raises:
-        ValueError: If the file cannot be read, or a tensor is missing, left over or of another shape.
+        ValueError: The family or one of its settings is not implemented, or the weights do not fit `config.json`.
     """
-    leaves = read_leaves(last_step(path))
+    folder = as_path(folder)
+    if not (file := folder / "config.json").exists():
+        raise ValueError(
+            f"{folder} is no folder with a config.json. To fetch a model by name, call "
+            "huggingface_hub.snapshot_download(name), which gives its folder."
+        )
+    with reading(file):
+        model = model_of(json.loads(file.read_bytes()))
+    leaves = read_leaves(weights_in(folder))
     tensors = {_PREFIX.sub("", name): leaves.pop(name) for name in list(leaves) if not name.endswith(_IGNORED)}
-    names = _VIT if model.patch else _DISTILBERT if model.num_classes else _GPT2
-    tensors = _unfused(tensors) if names is _GPT2 else {name: _from_torch(name, t) for name, t in tensors.items()}
+    tensors, name_of = (_for_decoder if isinstance(model, Decoder) else _for_encoder)(model, tensors)  # type: ignore[operator]
     shapes = traverse_util.flatten_dict(jax.eval_shape(model.init, jax.random.key(0), _input(model, tensors))["params"])
-    theirs = {key: _their_name(key, names) for key in shapes}
-    for key, name in theirs.items():
+    for key, kind in shapes.items():
         # Flax keeps an axis for the heads, and no batch axis on the positions.
-        if name in tensors and tensors[name].size == shapes[key].size and key[0].endswith(("attention", "positions")):
-            tensors[name] = tensors[name].reshape(shapes[key].shape)
-    advice = "Check width, depth, num_classes, vocabulary, length and patch."
-    return {"params": _filled(shapes, theirs.__getitem__, tensors, f"{path} does not fit this Transformer", advice)}
+        name, is_split = name_of(key), key[0].endswith(("attention", "positions"))
+        if name in tensors and tensors[name].size == kind.size and is_split:
+            tensors[name] = tensors[name].reshape(kind.shape)
+    advice = "Are they both of one model?"
+    return model, {"params": _filled(shapes, name_of, tensors, f"the weights do not fit {file}", advice)}
+
+
+def _for_decoder(model: Decoder, given: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Any]:
+    """GPT-2's blocks have Flax's layout. A tied matrix may be saved under either of its names, or both."""
+    tensors = {}
+    for name in list(given):
+        ours = functools.reduce(lambda name, rule: re.sub(f"^{rule[0]}", rule[1], name), _OF_DECODERS.items(), name)
+        is_turned = model.frequencies is not None and ours.startswith("block_")
+        tensors[ours] = given.pop(name).T if is_turned else given.pop(name)
+    if (head := tensors.pop("lm_head.weight", None)) is not None:
+        table = tensors.setdefault("tokens.weight", head) if model.tied else None
+        if table is not None and not np.array_equal(head, table):
+            raise ValueError("config.json says tie_word_embeddings, but the head and the table of tokens differ")
+        tensors |= {} if model.tied else {"lm_head.weight": head.T}
+    return tensors, functools.partial(_their_name, names={})
+
+
+def _for_encoder(model: Transformer, given: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Any]:
+    names = _DISTILBERT if not model.patch else _NEWER_VIT if any(n.startswith("layers.") for n in given) else _VIT
+    return {n: _from_torch(n, given.pop(n)) for n in list(given)}, functools.partial(_their_name, names=names)
 
 
 def _their_name(key: tuple[str, ...], names: dict[str, str]) -> str:
@@ -160,18 +195,8 @@ def _from_torch(name: str, tensor: np.ndarray) -> np.ndarray:
     return tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor if "embeddings." in name else tensor.T
 
 
-def _unfused(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """GPT-2 has Flax's layout, but one matrix for the queries, keys and values, and may save its tied head again."""
-    if np.array_equal(tensors.get("lm_head.weight", ()), tensors.get("wte.weight", 0)):
-        del tensors["lm_head.weight"]
-    for name in [name for name in tensors if ".c_attn." in name]:
-        parts = zip(("query", "key", "value"), np.array_split(tensors.pop(name), 3, -1), strict=True)
-        tensors |= {name.replace("c_attn", role): part for role, part in parts}
-    return tensors
-
-
-def _input(model: Transformer, tensors: dict[str, np.ndarray]) -> jax.ShapeDtypeStruct:
-    if not model.patch:
+def _input(model: Decoder | Transformer, tensors: dict[str, np.ndarray]) -> jax.ShapeDtypeStruct:
+    if isinstance(model, Decoder) or not model.patch:
         return jax.ShapeDtypeStruct((1, 1), jnp.int32)
     positions = tensors.get(_VIT["positions"], np.empty((2, 1))).shape[-2]
     channels = tensors.get(f"{_VIT['patches']}.weight", np.empty((3, 1))).shape[-2]

@@ -43,7 +43,7 @@ class Transformer(nn.Module):
     vocabulary: int = 256
     length: int = 128
     patch: int | None = None
-    mlp_ratio: int = 4
+    mlp_ratio: float = 4
     norm_first: bool = True
     hidden_head: bool = False
     approximate_gelu: bool = False
@@ -84,7 +84,7 @@ class Transformer(nn.Module):
             return nn.MultiHeadDotProductAttention(self.heads, name=f"{name}.attention")(h, mask=mask)
 
         def mlp(h: jax.Array) -> jax.Array:
-            h = nn.gelu(nn.Dense(self.mlp_ratio * self.width, name=f"{name}.mlp_in")(h), self.approximate_gelu)
+            h = nn.gelu(nn.Dense(round(self.mlp_ratio * self.width), name=f"{name}.mlp_in")(h), self.approximate_gelu)
             return nn.Dense(self.width, name=f"{name}.mlp_out")(h)
 
         for number, branch in enumerate((attend, mlp), 1):

@@ -41,6 +41,6 @@ from jaxbounds.network._operators import (
 from jaxbounds.network._paths import log_path_norms
 from jaxbounds.network._pooling import MaxPool, SumPool, Windows
 from jaxbounds.network._program import Step, Value, compute, constant, derive, rearranged, steps_behind
-from jaxbounds.network._stacks import Stack, Stored, each_once, stored_matrices
+from jaxbounds.network._stacks import Stack, Stored, each_once, plain_leaves, stored_matrices
 from jaxbounds.network._ties import leaves_on, route, tied_layers
 from jaxbounds.network._walk import walk

@@ -1,5 +1,6 @@
 """`Net`: the graph as users hold it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,9 +21,10 @@ class Net(Printable):
     share their compilations. Print it to see the layers in execution order.
     """
 
-    def __init__(self, graph: Graph, digest: str) -> None:
+    def __init__(self, graph: Graph, digest: str, retrace: Callable[[Any], "Net"] | None = None) -> None:
         self._graph = graph
         self._digest = digest
+        self._retrace = retrace
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Net) and self._digest == other._digest

@@ -1,5 +1,6 @@
 """The matrices that a net's leaves store, before any scale is folded in. It is read from the way to each kernel."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -59,6 +60,7 @@ class Stored(NamedTuple):
     place: int
     layer: int
     is_kernel: bool
+    is_transposed: bool
 
 
 @functools.lru_cache(maxsize=8)
@@ -69,15 +71,30 @@ def stored_matrices(net: Net) -> tuple[Stored, ...]:
     names: dict[tuple[Stack, int], str] = {}
     for index, layer in enumerate(graph.layers):
         sources = [*_sources(graph, layer)] if layer.operator.is_matrix else []
-        for stack, places, is_kernel in sources:
-            stack = stacks.setdefault((stack.path, frozenset([stack.inputs, stack.outputs])), stack)
+        for own, places, is_kernel in sources:
+            stack = stacks.setdefault((own.path, frozenset([own.inputs, own.outputs])), own)
             for number, place in enumerate(places):
                 name = layer.name + f"[{number}]" * (len(places) > 1)
                 if len(sources) > 1:
                     name = layer_name(stack.path) + f"[{place}]" * (stack.sizes[0] > 1)
                 is_alone = is_kernel and len(sources) == 1
-                found.append(Stored(names.setdefault((stack, place), name), stack, place, index, is_alone))
+                found.append(
+                    Stored(names.setdefault((stack, place), name), stack, place, index, is_alone, own != stack)
+                )
     return tuple(found)
+
+
+@functools.lru_cache(maxsize=8)
+def plain_leaves(net: Net) -> dict[int, str]:
+    """The path of each layer whose kernel is a leaf itself, which no other layer reads."""
+    graph = net._graph
+    uses = collections.Counter(path for layer in graph.layers for path in layer.kernel.leaves)
+    return {
+        each.layer: each.stack.path
+        for each in stored_matrices(net)
+        if each.is_kernel and uses[each.stack.path] == 1 and each.stack.order == (0, 1) and not each.stack.others
+        if all(step.name == "transpose" for step in steps_behind([graph.layers[each.layer].kernel]))
+    }
 
 
 def each_once(stored: Sequence[Stored]) -> list[Stored]:

@@ -93,7 +93,11 @@ def trace(
         else:
             _require_shared_options(call_kwargs, batch)
             graph = dataclasses.replace(net._graph, proved_norms=bool(proved_norms), trusts_labels=bool(trust_labels))
-            return Net(graph, net._digest + " unproved" * (not proved_norms) + " trusting" * bool(trust_labels))
+            identity = net._digest + " unproved" * (not proved_norms) + " trusting" * bool(trust_labels)
+            again = functools.partial(
+                trace, model, graph.layout.template, call_kwargs=call_kwargs, activations=activations
+            )
+            return Net(graph, identity, again)
     # A cause that is known comes before those of the ways in which the model just failed.
     first, *others = sorted(errors.items(), key=lambda item: str(item[1]).startswith(FAILED))
     if details := [f"With x {way}: {error}" for way, error in others if str(error) != str(first[1])]:

@@ -109,7 +109,7 @@ def test_train_carries_each_seeds_vectors():
 
 
 def test_projection_clips_singular_values_and_leaves_the_rest():
-    optimizer = optax.chain(optax.sgd(1.0), training.spectral_projection(NET, [2.0, 100.0]), method="clip")
+    optimizer = optax.chain(optax.sgd(1.0), training.spectral_projection(NET, [2.0, 100.0], method="clip"))
     gradient = jax.tree.map(lambda leaf: -leaf, PARAMS)
     updates, _ = optimizer.update(gradient, optimizer.init(PARAMS), PARAMS)
     left, values, right = np.linalg.svd(2 * MATRICES[0], full_matrices=False)

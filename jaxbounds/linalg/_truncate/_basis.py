@@ -63,10 +63,11 @@ def checked_cut(kind: str, amount: Any) -> Cut:
     return Cut(kind, array)
 
 
-def leading_basis(w: jax.Array, cut: Cut) -> tuple[jax.Array, jax.Array]:
+def leading_basis(w: jax.Array, cut: Cut, *, steep: bool = False) -> tuple[jax.Array, jax.Array]:
     """The left singular vectors of wide matrices before the cut, and their number.
 
-    Unless the rank is static, there are as many columns as rows, and those after the cut are zero.
+    Unless the rank is static, there are as many columns as rows, and those after the cut are zero. A `steep`
+    spectrum goes straight to the SVD.
     """
     entries, scale = rescale(w)
     fixed, scale = lax.stop_gradient((entries, scale))
@@ -76,14 +77,15 @@ def leading_basis(w: jax.Array, cut: Cut) -> tuple[jax.Array, jax.Array]:
             values = values * scale[..., None]
         return cut.rank(values)
 
-    vectors, values = over_batch(_by_gram)(fixed)
-    rank, size = rank_of(values), values.shape[-1]
-    if cut.kind == "rank":
-        deepest = jnp.where(rank == size, 0, jnp.maximum(rank - 1, 0))
-    else:
-        deepest = jnp.minimum(rank, size - 1)
-    inexact = jnp.take_along_axis(values, deepest[..., None], -1) * MOST_LOSS < values[..., :1]
-    vectors, values = lax.cond(any_in_batch(inexact), lambda: over_batch(_by_svd)(fixed), lambda: (vectors, values))
+    vectors, values = over_batch(_by_svd if steep else _by_gram)(fixed)
+    if not steep:
+        rank, size = rank_of(values), values.shape[-1]
+        if cut.kind == "rank":
+            deepest = jnp.where(rank == size, 0, jnp.maximum(rank - 1, 0))
+        else:
+            deepest = jnp.minimum(rank, size - 1)
+        inexact = jnp.take_along_axis(values, deepest[..., None], -1) * MOST_LOSS < values[..., :1]
+        vectors, values = lax.cond(any_in_batch(inexact), lambda: over_batch(_by_svd)(fixed), lambda: (vectors, values))
 
     rank = rank_of(values)
     kept = (lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1) < rank[..., None]).astype(w.dtype)
