@@ -1,9 +1,9 @@
-"""Certificates for Fashion-MNIST from norms alone: `bounds.convex_net` of a net with one hidden layer.
+"""A certificate for Fashion-MNIST from norms alone: `bounds.convex_net` of a net with one hidden layer.
 
     python benchmarks/certify_by_norms.py            # train, and write by_norms.npz
     python benchmarks/certify_by_norms.py --check    # only read the weights
 
-The tasks are classes 0–4 against 5–9, and all ten. The last line is JSON. The test images choose nothing.
+The task is classes 0–4 against 5–9. The last line is JSON. The test images choose nothing.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from _image_features import image_features
-from scipy.ndimage import gaussian_filter
 
 import jaxbounds as jb
 
@@ -24,21 +23,11 @@ WEIGHTS = Path(__file__).with_name("by_norms.npz")
 DELTA, UNITS, STEPS, BATCH = 0.05, 32, 3000, 500
 # A front end is one of a family of this size, which docs/fashion-mnist.md lists. It includes the form of the bound.
 CANDIDATES = 2**57
-# The net for ten classes predicts only these, which are one of 2¹⁰ subsets.
-PREDICTED, SUBSETS = np.array([0, 1, 4, 7, 9]), 2**10
 
 
 def two_class_inputs(groups):
     """Each map less its mean over the image."""
     return [cells - cells.mean((1, 2), keepdims=True) for name, cells in groups.items() if name != "second order"]
-
-
-def ten_class_inputs(groups):
-    """Each map less the mean of its group and less its surround, so that little is left that all images share."""
-    chosen = (groups[name] for name in ("ridges", "coarse ridges", "normalized ridges", "second order"))
-    cells = np.concatenate([cells - cells.mean(3, keepdims=True) for cells in chosen], 3)
-    cells = cells - gaussian_filter(cells, 0.7, axes=(1, 2))
-    return [cells / (np.linalg.norm(cells, axis=3, keepdims=True) + 0.25)]
 
 
 def unit_rows(maps):
@@ -66,23 +55,6 @@ def two_classes(training, test, params):
     (x, y), (x_test, y_test) = ((x, (y >= 5).astype(np.int32)) for x, y in (training, test))
     params = params or train(x, y, 1)
     return params, bound_of(params, x, y, DELTA), errors_of(params, x_test, y_test) / len(y_test)
-
-
-def ten_classes(training, test, params):
-    """The net is right only if the class is one that it predicts, and it then picks that one. Each is bounded apart."""
-
-    def predicted(x, y):
-        inside = np.isin(y, PREDICTED)
-        return x[inside], np.searchsorted(PREDICTED, y[inside])
-
-    (x, y), (x_test, y_test), n = predicted(*training), predicted(*test), len(training[1])
-    params = params or train(x, y, len(PREDICTED))
-    outside = jb.bounds.binomial_upper(n - len(y), n, 0.1 * DELTA / SUBSETS)
-    bound = outside + (1 - outside) * min(1, bound_of(params, x, y, 0.9 * DELTA / SUBSETS))
-    return params, float(bound), 1 - (len(y_test) - errors_of(params, x_test, y_test)) / len(test[1])
-
-
-TASKS = {two_classes: two_class_inputs, ten_classes: ten_class_inputs}
 
 
 def train(x, y, outputs, steps=STEPS):
@@ -117,16 +89,12 @@ def main():
     parser.add_argument("--check", action="store_true", help="read the weights without training")
     parser.add_argument("--data", type=Path, help="a folder that holds Fashion-MNIST's four files")
     options = parser.parse_args()
-    data, figures, arrays = jb.datasets.fashion_mnist(options.data), {}, {}
-    splits = [(image_features(x), y) for x, y in data]
-    for task, front_end in TASKS.items():
-        name, inputs = task.__name__, [(unit_rows(front_end(groups)), y) for groups, y in splits]
-        params, bound, error = task(*inputs, jb.checkpoints.load(WEIGHTS, subtree=name) if options.check else None)
-        arrays |= {f"{name}/{leaf}": array for leaf, array in params.items()}
-        figures[name] = {"bound": bound, "test_error": round(error, 4)}
+    splits = [(unit_rows(two_class_inputs(image_features(x))), y) for x, y in jb.datasets.fashion_mnist(options.data)]
+    saved = jb.checkpoints.load(WEIGHTS, subtree="two_classes") if options.check else None
+    params, bound, error = two_classes(*splits, saved)
     if not options.check:
-        np.savez(WEIGHTS, **arrays)
-    print(json.dumps(figures))
+        np.savez(WEIGHTS, **{f"two_classes/{leaf}": array for leaf, array in params.items()})
+    print(json.dumps({"two_classes": {"bound": bound, "test_error": round(error, 4)}}))
 
 
 if __name__ == "__main__":

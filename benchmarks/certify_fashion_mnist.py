@@ -19,7 +19,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from _gaussian_readout import certified_readout
 from _image_features import image_features, resnet_features
 
 import jaxbounds as jb
@@ -140,14 +139,29 @@ def certify(net: jb.Net, code: bytes, data: datasets.Dataset) -> dict[str, Any]:
     }
 
 
+def certified_readout(train: Any, test: Any, bits: int, mean: Any = None) -> tuple[Any, dict[str, Any]]:
+    """The posterior's mean and its figures. The splits hold features, and `bits` pay for the choice of those."""
+    given = {} if mean is None else {"initial": {"params": {"kernel": mean}}, "steps": 0}
+    head = nn.Dense(CLASSES, use_bias=False)
+    found = training.certify(head, *train, method="pac_bayes", delta=DELTA, candidates=2**bits, **given)
+    on_test, mean = jb.bounds.pac_bayes(found.net, found.posterior, *test), found.posterior["mean"]
+    return mean, {
+        "kl": float(found.bound.terms["kl"]),
+        "choice_bits": bits,
+        "train_error": float(found.bound.empirical_risk),
+        "test_error": float(on_test.empirical_risk),
+        "test_error_of_mean": float(((test[0] @ mean).argmax(1) != test[1]).mean()),
+        "bound": float(found.bound.check().value),
+    }
+
+
 def pac_bayes(data: datasets.Dataset, path: Path, check: bool) -> dict[str, Any]:
     """The file holds the posterior's mean. Its covariance follows from that and the training set."""
     splits = [
         (np.concatenate([group.reshape(len(x), -1) / 16 for group in image_features(x).values()], 1), y)
         for x, y in data
     ]
-    mean = jb.checkpoints.load(path)["mean"] if check else None
-    mean, figures = certified_readout(*splits, delta=DELTA, bits=FRONT_END_BITS, mean=mean)
+    mean, figures = certified_readout(*splits, FRONT_END_BITS, jb.checkpoints.load(path)["mean"] if check else None)
     if not check:
         np.savez(path, mean=mean)
     return figures
@@ -167,7 +181,7 @@ def main() -> None:
     start, data, figures = time.perf_counter(), datasets.fashion_mnist(options.data), {}
     if options.pretrained:
         splits = [(resnet_features(x), y) for x, y in data]
-        figures["pretrained"] = certified_readout(*splits, delta=DELTA, bits=32)[1]
+        figures["pretrained"] = certified_readout(*splits, 32)[1]
     if not options.pretrained and options.only != "pac_bayes":
         if not options.check:
             options.bytes.write_bytes(train(data.train, options.epochs, options.seeds))

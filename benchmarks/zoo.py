@@ -22,6 +22,7 @@ from flax import traverse_util
 import jaxbounds as jb
 
 TABLE = Path(__file__).with_name("zoo.csv")
+SHOWN = ["jiang.spectral_main", "jiang.frobenius_product", "1/√n"]
 HYPERPARAMETERS = ["width", "depth", *GRID]
 COLUMNS = [
     "measures.distance",
@@ -104,14 +105,13 @@ def rank():
     columns = [name for name in table if "." in name]
     score = functools.partial(jb.rank_measures, hyperparameters=HYPERPARAMETERS, columns=columns, resamples=0)
     scores = {family: score(table[table.family == family]) for family in WIDTHS}
-    overall = jb.rank_measures(table, columns=columns).dropna(subset="tau")
     strength = sum(own["granulated_tau"] for own in scores.values()).abs().dropna().sort_values(ascending=False)
 
     def row(name):
-        cells = [f"{own.tau[name]:.2f}, {own.granulated_tau[name]:.2f}, {own.cmi[name]:.2f}" for own in scores.values()]
-        return f"`{name}`", *cells, "{tau:.2f} ({tau_low:.2f} to {tau_high:.2f})".format(**overall.loc[name])
+        figures = (own.loc[name, ["tau", "granulated_tau", "tau_across_sizes"]] for own in scores.values())
+        return f"`{name}`", *(", ".join(f"{value:.2f}" for value in each.fillna(0)) for each in figures)
 
-    print_table(["column", *(f"{f}: τ, granulated τ, CMI" for f in WIDTHS), "all: τ"], map(row, strength.index))
+    print_table(["column", *WIDTHS], map(row, dict.fromkeys([*strength.index[:8], *SHOWN])))
 
 
 def main():

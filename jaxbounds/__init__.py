@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from jaxbounds import bounds, curvature, extend, linalg, measures, rates
 from jaxbounds._base import Bound, Claim, Measure, Status, UnsupportedError
+from jaxbounds.bounds import certified_radii
 from jaxbounds.edits import factorize, rebalance, split_layers, truncate, truncation_curve
 from jaxbounds.extend import activations, layers
 from jaxbounds.margins import Sample, disagreement, margin, margin_error, observe, ramp_risk
@@ -46,6 +47,7 @@ __all__ = [
     "activations",
     "all_layer_margins",
     "bounds",
+    "certified_radii",
     "checkpoints",
     "compression",
     "constructions",

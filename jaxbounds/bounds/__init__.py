@@ -13,12 +13,14 @@ that they never saw this data.
 from jaxbounds.bounds._bartlett import spectral_margin, spectral_margin_original
 from jaxbounds.bounds._binomial import binomial_upper, kl_upper, mean_upper
 from jaxbounds.bounds._compression import checked_choices, compression, occam_limit
+from jaxbounds.bounds._correlated import Correlated, features_of, head_of, with_constant
 from jaxbounds.bounds._disagreement import disagreement
 from jaxbounds.bounds._holdout import holdout
 from jaxbounds.bounds._ledent import rank_sparse
 from jaxbounds.bounds._neyshabur_2015 import convex_net, group_norm, log_convex_norm, log_convex_price, path_norm
 from jaxbounds.bounds._neyshabur_2018 import unit_wise
-from jaxbounds.bounds._pac_bayes import pac_bayes
+from jaxbounds.bounds._pac_bayes import pac_bayes, require_vouched_encoder
+from jaxbounds.bounds._radii import certified_radii
 
 __all__ = [
     "binomial_upper",

@@ -9,8 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbounds._base import UnsupportedError, listed
 from jaxbounds.bounds._binomial import mean_upper
 from jaxbounds.bounds._compression import checked_choices
+from jaxbounds.bounds._correlated import (
+    checked_posterior,
+    divergence,
+    features_of,
+    head_of,
+    is_correlated,
+    sampled_error,
+    with_constant,
+)
 from jaxbounds.bounds._on_the_host import host_bound
 from jaxbounds.extend import (
     Bound,
@@ -26,6 +36,7 @@ from jaxbounds.extend import (
     whole_number,
 )
 from jaxbounds.margins import IGNORED, over_draws
+from jaxbounds.network import tree_of
 
 _CLAIM = Claim(
     "bounds.pac_bayes",
@@ -42,6 +53,8 @@ _CLAIM = Claim(
 # The prior's scales are powers of this.
 _LOG_STEP = math.log(2) / 4
 _SMALLEST_SCALE = 1e-30
+# A correlated posterior is drawn so often that this many cost next to nothing.
+_FREE_ATTEMPTS = 1024
 
 
 def pac_bayes(
@@ -70,7 +83,8 @@ def pac_bayes(
     Args:
       net: The result of `trace`. Batch statistics and other module state must be inside its parameters.
       posterior: `{"mean": params, "scale": params}`, with each weight's mean and standard deviation. A weight with
-        a scale of 0 must equal the reference.
+        a scale of 0 must equal the reference. Or the `posterior` of `training.certify(method="pac_bayes")`: the
+        reference then holds the frozen weights, and `prior_scale`, `draws` and `examples_per_draw` are not used.
       x: The training inputs, without any that the reference was trained on.
       y: Their labels.
       delta: The probability, over the sample and the draws, with which the bound may fail.
@@ -97,6 +111,8 @@ def pac_bayes(
     prior_scale = None if prior_scale is None else checked_number("prior_scale", prior_scale, "(0, inf)")
     if isinstance(reference, str):
         raise ValueError(f"for pac_bayes, reference must be None or a parameter tree, not {reference!r}")
+    if is_correlated(posterior):
+        return _of_last_layer(net, posterior, x, y, delta, reference, choices, attempts, key, trust_constants)
     means, scales = posterior_arrays(net, posterior)
     trees = posterior["mean"], posterior["scale"]
     centres = [0 * mean for mean in means] if reference is None else _arrays(net, reference)
@@ -106,8 +122,6 @@ def pac_bayes(
     status |= 0 if all(np.isfinite(a).all() for a in (*means, *scales, *centres)) else Status.NONFINITE_WEIGHTS
     if status:
         return host_bound(net, trees, _CLAIM, math.nan, math.nan, status, {"delta": float(delta), "kl": math.nan})
-    if n < 8:
-        raise ValueError(f"the PAC-Bayes theorem needs at least 8 examples, not {n}")
     parts = [_divergence(*leaf, prior_scale) for leaf in zip(means, scales, centres, strict=True)]
     kl, choices = math.fsum(part[0] for part in parts), choices + math.fsum(part[1] for part in parts)
 
@@ -119,13 +133,64 @@ def pac_bayes(
         return (((found != wanted) & (wanted != IGNORED)).sum(2) / (wanted != IGNORED).sum(2)).mean(1)
 
     risk = float(over_draws(net, posterior["mean"], posterior["scale"], x, rows, for_weights, errors).mean())
-    training = mean_upper(risk, math.log(2 * attempts / delta) / draws)
-    limit = mean_upper(training, (kl + choices + math.log(4 * math.sqrt(n) / delta)) / n)
-    terms = {"delta": float(delta), "kl": kl, "choices": choices, "training_error_limit": training}
-    bound = host_bound(net, trees, _CLAIM, risk, limit, 0, terms | {"draws": draws, "examples": n}, trained_on=x)
+    bound = _certificate(net, trees, x, n, (risk, draws, attempts), kl, choices, delta)
     if not trust_reference:
         require_unseen(net, posterior["mean"], reference, bound, x, y)
     return bound
+
+
+def _certificate(net: Net, trees: Any, x: Any, n: int, sampled: Any, kl: float, choices: float, delta: float) -> Bound:
+    """`sampled` holds the share of errors, the number of draws behind it, and the attempts."""
+    if n < 8:
+        raise ValueError(f"the PAC-Bayes theorem needs at least 8 examples, not {n}")
+    risk, draws, attempts = sampled
+    training = mean_upper(risk, math.log(2 * attempts / delta) / draws)
+    limit = mean_upper(training, (kl + choices + math.log(4 * math.sqrt(n) / delta)) / n)
+    terms = {"delta": float(delta), "kl": kl, "choices": choices, "training_error_limit": training}
+    return host_bound(net, trees, _CLAIM, risk, limit, 0, terms | {"draws": draws, "examples": n}, trained_on=x)
+
+
+def require_vouched_encoder(net: Net, trust_constants: bool) -> None:
+    head = head_of(net)
+    own = head.kernel.leaves | (head.bias.leaves if head.bias else frozenset())
+    if (frozen := [path for path in net._graph.layout.used if path not in own]) and not trust_constants:
+        raise UnsupportedError(
+            f"the bound pays for the last layer alone, and not for {listed(frozen)}. If those were fixed without "
+            "looking at the training data, as pretrained weights are, say so with trust_constants=True."
+        )
+
+
+def _of_last_layer(
+    net: Net,
+    given: Any,
+    x: Any,
+    y: Any,
+    delta: float,
+    reference: Any,
+    choices: float,
+    attempts: int,
+    key: jax.Array | None,
+    trust_constants: bool,
+) -> Bound:
+    posterior, labels = checked_posterior(net, given), class_labels(net, x, y)
+    require_vouched_encoder(net, trust_constants)
+    if reference is None and len(net.layer_names) > 1:
+        raise ValueError("the layers before the last need their weights: pass the reference that certify gave")
+    frozen = tree_of(net, {}) if reference is None else reference
+    # It runs the model itself too, to check the graph.
+    status = count_errors(net, frozen, x, y).status
+    if status:
+        return host_bound(net, [frozen], _CLAIM, math.nan, math.nan, status, {"delta": float(delta), "kl": math.nan})
+    features = with_constant(net, features_of(net, frozen, x), posterior.constant)
+    salt = b"" if key is None else np.asarray(jax.random.bits(key, (4,))).tobytes()
+    sampled = *sampled_error(posterior, features, labels, salt), max(attempts, _FREE_ATTEMPTS)
+    choices += 0 if head_of(net).bias is None else _nats_of_power(posterior.constant)
+    return _certificate(net, [frozen], x, len(labels), sampled, divergence(posterior), choices, delta)
+
+
+def _nats_of_power(j: int) -> float:
+    """The shares 1/(1.5·(|j| + 1)·(|j| + 2)) of all whole j add up to 1."""
+    return math.log(1.5 * (abs(j) + 1) * (abs(j) + 2))
 
 
 @formula(mask_arrays=False)
@@ -182,6 +247,5 @@ def _divergence(mean: np.ndarray, scale: np.ndarray, centre: np.ndarray, prior: 
     if prior is not None:
         return kl(math.log(prior)), flag
     best = round(math.log(squares / mean.size) / 2 / _LOG_STEP)
-    # The shares 1/(1.5·(|j| + 1)·(|j| + 2)) of all whole j add up to 1.
-    costs = ((kl(j * _LOG_STEP), flag + math.log(1.5 * (abs(j) + 1) * (abs(j) + 2))) for j in range(best - 2, best + 3))
+    costs = ((kl(j * _LOG_STEP), flag + _nats_of_power(j)) for j in range(best - 2, best + 3))
     return min(costs, key=sum)

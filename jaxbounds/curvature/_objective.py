@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax
@@ -23,12 +23,12 @@ _LARGEST_CHUNK = 1024
 class Trainable:
     """The weights that descent moves. It lives inside one trace."""
 
-    def __init__(self, net: Net, params: Params, role: str = "params") -> None:
+    def __init__(self, net: Net, params: Params, role: str = "params", only: Container[str] | None = None) -> None:
         self.net, self.leaves = net, leaves_of(net, params, role)
         self.moving = {
             path: as_float(array)
             for path, array in arrays_of(net, self.leaves).items()
-            if path in net._graph.layout.trainable
+            if path in net._graph.layout.trainable and (only is None or path in only)
         }
         if not self.moving:
             raise ValueError("the net has no trainable weights: params holds only state, and what no gradient reaches")

@@ -29,8 +29,22 @@ def mean_of_defined(values: np.ndarray) -> np.ndarray:
     return _ratio(np.nansum(values, axis=0), np.sum(~np.isnan(values), axis=0))
 
 
-def overall_tau_against(gap: np.ndarray, run: np.ndarray, counts: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from a measure to its τ_b over all pairs, for each resample."""
+def tau_within(
+    strata: np.ndarray, gap: np.ndarray, run: np.ndarray, counts: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from a measure to its τ_b over the pairs that share a stratum, for each resample."""
+    members = [strata == stratum for stratum in np.unique(strata)]
+    summers = [_pair_sums(gap[rows], run[rows], counts) for rows in members]
+
+    def tau(measure: np.ndarray) -> np.ndarray:
+        agreement, *untied = sum(sums(measure[rows]) for sums, rows in zip(summers, members, strict=True))  # type: ignore[misc]
+        return _ratio(agreement, np.sqrt(untied[0] * untied[1]))
+
+    return tau
+
+
+def _pair_sums(gap: np.ndarray, run: np.ndarray, counts: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from a measure to its agreement with the gap, and the pairs that each of the two does not tie."""
 
     @functools.lru_cache(maxsize=1)
     def shared(known: bytes) -> tuple[np.ndarray, ...]:
@@ -40,19 +54,19 @@ def overall_tau_against(gap: np.ndarray, run: np.ndarray, counts: np.ndarray) ->
         squares = column_dots(weights, weights)
         return ranks, weights, weights.sum(0, np.float64) ** 2, squares, tied_pairs(ranks, weights, squares)
 
-    def tau(measure: np.ndarray) -> np.ndarray:
+    def sums(measure: np.ndarray) -> np.ndarray:
         known = ~np.isnan(measure)
         if not known.any():
-            return np.full(counts.shape[1], np.nan)
+            return np.zeros((3, counts.shape[1]))
         gap_ranks, weights, pairs, squares, in_gap = shared(known.tobytes())
         ranks = ranks_of(measure[known])
         in_measure = tied_pairs(ranks, weights, squares)
         in_both = tied_pairs(ranks_of(ranks * len(ranks) + gap_ranks), weights, squares)
         untied = pairs - in_measure - in_gap + in_both
         agreement = 4 * column_dots(*dominated(ranks, gap_ranks, weights)) - untied
-        return _ratio(agreement, np.sqrt((pairs - in_measure) * (pairs - in_gap)))
+        return np.stack([agreement, pairs - in_measure, pairs - in_gap])
 
-    return tau
+    return sums
 
 
 @dataclasses.dataclass(frozen=True)

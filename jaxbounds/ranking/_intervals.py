@@ -31,6 +31,12 @@ def chance_variance(runs: int) -> float:
     return 2 * (2 * runs + 5) / (9 * runs * (runs - 1)) if runs > 1 else np.nan
 
 
+def chance_variance_within(sizes: np.ndarray) -> float:
+    """Likewise over the pairs within strata that hold these numbers of runs."""
+    pairs = sizes * (sizes - 1.0)
+    return float((2 * (2 * sizes + 5) * pairs).sum() / (9 * pairs.sum() ** 2)) if pairs.any() else np.nan
+
+
 def chance_variance_of_pairs(first: np.ndarray, second: np.ndarray) -> float:
     """Likewise over these pairs of runs. Two signs that share a run have a covariance of ±1/3."""
     if not first.size:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxbounds.ranking._rows import from_test_data, gap_kind, measure_names, tidy
-from jaxbounds.ranking._scores import rank_measures
+from jaxbounds.ranking._scores import ACROSS, BASELINE, rank_measures
 from jaxbounds.tables import held_settings, is_ok
 
 if TYPE_CHECKING:
@@ -47,4 +47,11 @@ def rank_last_steps(table: "pd.DataFrame", hyperparameters: Any = None, gap: str
         f"Over each run's last step, for the {scores['runs'].max()} of {runs} runs in which that is trained, sound and "
         f"has a gap. What is made from the test set is not ranked: {', '.join(from_test)}."
     )
+    if ACROSS in scores:
+        baseline = scores[ACROSS][BASELINE]
+        better = (scores[ACROSS].abs() > abs(baseline)).sum()
+        note += (
+            " The runs differ in their sample size n, so only those of one size are compared. Across sizes, the "
+            f"baseline {BASELINE} alone has τ = {baseline:.2f}, which {better} of the {len(scores) - 1} columns beat."
+        )
     return Study(last, scores.sort_values("tau", key=lambda tau: -tau.abs(), kind="stable"), gap_kind(last, gap), note)

@@ -13,6 +13,7 @@ from jaxbounds.tables import (
     FIXED_COLUMNS,
     LAYERS,
     LOSS_COLUMNS,
+    SIZE_COLUMN,
     held_settings,
     is_ok,
     is_result,
@@ -119,6 +120,15 @@ def settings_of(rows: "pd.DataFrame", hyperparameters: Any) -> dict[str, "pd.Ser
     return {name: frame[name].map(_setting) for name in frame}
 
 
+def sizes_of(rows: "pd.DataFrame", settings: Mapping[str, "pd.Series"], name: str | None) -> np.ndarray:
+    """Each row's n, or NaN."""
+    if name is None and SIZE_COLUMN not in rows:
+        return np.full(len(rows), np.nan)
+    name = name or SIZE_COLUMN
+    cells = settings[name] if name in settings else rows[_existing(rows, name)[0]]
+    return np.array(numbers(name, cells.astype(object).where(cells.notna(), None).tolist()), np.float64)
+
+
 def _setting(cell: Any) -> Any:
     return repr(cell) if isinstance(cell, list | dict) else cell.casefold() if isinstance(cell, str) else cell
 
@@ -135,7 +145,7 @@ def measure_names(rows: "pd.DataFrame", columns: Sequence[str] | None, hyperpara
     if columns is None:
         losses = LOSS_COLUMNS if "test_loss" in rows else ()
         others = *FIXED_COLUMNS, *losses, DELTA_COLUMN, "format_version", *hyperparameters, *from_test_data(rows)
-        others += tuple(held_settings(rows))
+        others += (SIZE_COLUMN, *held_settings(rows))
         names = [name for name in numeric if name not in others and not str(name).startswith(LAYERS)]
     else:
         names = _existing(rows, columns)

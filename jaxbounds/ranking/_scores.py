@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbounds._base import checked_number, whole_number
-from jaxbounds.ranking._concordance import Comparison, mean_of_defined, overall_tau_against, pairs_varying
+from jaxbounds.ranking._concordance import Comparison, mean_of_defined, pairs_varying, tau_within
 from jaxbounds.ranking._information import conditional_information
 from jaxbounds.ranking._intervals import (
-    chance_variance,
+    chance_variance_within,
     covering,
     deviations,
     percentiles,
     resampled_counts,
     score_interval,
 )
-from jaxbounds.ranking._rows import floats, gap_kind, gaps, measure_names, settings_of, tidy, usable_rows
+from jaxbounds.ranking._rows import floats, gap_kind, gaps, measure_names, settings_of, sizes_of, tidy, usable_rows
 
 if TYPE_CHECKING:
     import pandas as pd
+
+BASELINE, ACROSS = "1/√n", "tau_across_sizes"
 
 
 def rank_measures(
@@ -33,6 +35,7 @@ def rank_measures(
     confidence: float = 0.95,
     seed: int = 0,
     gap: str | None = None,
+    sample_size: str | None = None,
 ) -> "pd.DataFrame":
     """Scores each column by how well it orders the rows by their gap, `test_error − train_error`.
 
@@ -51,13 +54,15 @@ def rank_measures(
       confidence: The coverage of the intervals. Few runs give a wide one, even if they are in perfect order.
       seed: Fixes the resamples.
       gap: "error", or "loss" for `test_loss − train_loss`. By default the error, if the table has one.
+      sample_size: The column or hyperparameter that holds n; by default `train_size`. Only rows of one n are compared.
 
     Returns:
       A row for each column, the best `tau` first: `rows` and `runs` used, and `tau`, Kendall's τ_b. With
       hyperparameters also `tau.NAME`, the mean τ_b where that one alone varies; `granulated_tau`, the mean of
       those; and `worst_sign_error`, the largest share of pairs ordered wrongly between two settings that differ in
       one hyperparameter; and `cmi`, the score of the PGDL competition, from 0 to 1. Each is NaN where it is undefined,
-      and each but `cmi` has an interval in `…_low` and `…_high`.
+      and each but `cmi` has an interval in `…_low` and `…_high`. Where n differs, `tau_across_sizes` compares all
+      pairs, and the row `1/√n` has the value to beat there.
 
     Examples:
       >>> import pandas as pd, jaxbounds as jb
@@ -77,21 +82,24 @@ def rank_measures(
     kind = gap_kind(table, gap)
     rows = usable_rows(table, kind)
     settings = settings_of(rows, hyperparameters)
-    names = measure_names(rows, columns, list(settings))
+    names = measure_names(rows, columns, [*settings, sample_size or ""])
     moved = gaps(rows, kind)
     run = pd.factorize(rows["run"])[0]
     codes = np.array([pd.factorize(values)[0] for values in settings.values()]).reshape(-1, len(rows)).T
-    pairs = {name: pairs_varying(codes, index) for index, name in enumerate(settings)}
+    sizes = sizes_of(rows, settings, sample_size)
+    size = pd.factorize(sizes, use_na_sentinel=False)[0]
+    pairs = {name: pairs_varying(np.c_[codes, size], index) for index, name in enumerate(settings)}
     counts = resampled_counts(np.zeros(run.max() + 1), resamples, seed)
     # The worst case needs every setting in every resample, so for it runs are drawn within their settings.
     strata = codes[np.unique(run, return_index=True)[1]] if pairs else np.zeros(run.max() + 1)
     seed_counts = resampled_counts(strata, resamples, seed)
-    overall_tau = overall_tau_against(moved, run, counts)
+    overall_tau, across = tau_within(size, moved, run, counts), tau_within(0 * size, moved, run, counts[:, :1])
 
     def scores(measure: np.ndarray) -> dict[str, float]:
         used = run[~np.isnan(measure)]
         resampled = slice(1, None) if len(set(used)) > 1 else slice(0)
-        taus = {"tau": (overall_tau(measure), chance_variance(len(set(used))))}
+        by_size = np.bincount(np.unique([size[~np.isnan(measure)], used], axis=1)[0])
+        taus = {"tau": (overall_tau(measure), chance_variance_within(by_size))}
         compared = {name: Comparison(pair, measure, moved, run, min_gap_difference) for name, pair in pairs.items()}
         if pairs:
             taus |= _varied_taus(compared, counts)
@@ -113,10 +121,15 @@ def rank_measures(
             for name, values in statistics.items()
             for end, value in zip(("", "_low", "_high"), values, strict=True)
         }
-        cells |= {"cmi": conditional_information(measure, moved, codes)} if pairs else {}
+        if pairs:
+            strata_rows = (size == each for each in range(size.max() + 1))
+            cmi = [conditional_information(measure[own], moved[own], codes[own]) for own in strata_rows]
+            cells["cmi"] = float(mean_of_defined(np.array(cmi)[:, None])[0])
+        cells |= {ACROSS: across(measure)[0]} if size.any() else {}
         return {"rows": len(used), "runs": len(set(used)), **cells}
 
-    ranking = pd.DataFrame([scores(floats(rows[name])) for name in names], index=pd.Index(names, name="column"))
+    measures = {name: floats(rows[name]) for name in names} | ({BASELINE: sizes**-0.5} if size.any() else {})
+    ranking = pd.DataFrame(list(map(scores, measures.values())), index=pd.Index(list(measures), name="column"))
     return ranking.sort_values("tau", ascending=False, kind="stable")
 
 

@@ -27,6 +27,8 @@ from jaxbounds.rates._layers import MEASURED, require_input_gain, shares
 def input_margins(weights: Weights, sample: Sample) -> jax.Array:
     """Estimates how far each input is from the boundary with its runner-up class: margin/‖∂margin/∂x‖₂.
 
+    It certifies nothing, since the true distance may be far smaller: `certified_radii` gives a guarantee.
+
     It is 0 where the margin is not positive, and otherwise +inf where the gradient is 0. A sequence has the mean of
     its counted positions' margins, and NaN if it has none. A net that reads tokens is refused. Mark: restated.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxbounds._base import cell_text, listed
-from jaxbounds.ranking import Study, chance_variance, deviations, gaps, rank_last_steps
+from jaxbounds.ranking import ACROSS, BASELINE, Study, chance_variance, deviations, gaps, rank_last_steps
 from jaxbounds.reports._html import figure_of, image, table_of, tag
 from jaxbounds.tables import held_settings
 
@@ -77,15 +77,16 @@ def score_rows(scores: "pd.DataFrame") -> tuple[list[str], list[list[Any]]]:
             int(row["runs"]),
             _interval(row, "tau"),
             *([_interval(row, "granulated_tau"), round(row["cmi"], 3)] if more else []),
+            *([round(row[ACROSS], 2)] if ACROSS in scores else []),
         ]
         for name, row in scores.iterrows()
     ]
-    return ["column", "runs", "τ", *(["granulated τ", "CMI"] if more else [])], rows
+    return ["column", "runs", "τ", *["granulated τ", "CMI"] * more, *["τ across sizes"] * (ACROSS in scores)], rows
 
 
 def verdict(study: Study) -> str:
     """A column that only some runs have is not compared with those that all have."""
-    scores = study.scores
+    scores = study.scores.drop(BASELINE, errors="ignore")
     scores = scores[scores["runs"] >= 0.9 * scores["runs"].max()]
     # The columns share the 5% risk that one of them looks good by chance.
     by_chance = deviations(1 - 0.05 / max(1, len(scores))) * scores["runs"].map(chance_variance) ** 0.5

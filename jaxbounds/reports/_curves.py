@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbounds._base import listed
 from jaxbounds.reports._html import figure_of, image, tag
-from jaxbounds.tables import DELTA_COLUMN, LAYERS, held_settings
+from jaxbounds.tables import DELTA_COLUMN, LAYERS, SIZE_COLUMN, held_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +67,13 @@ def column_curves(table: "pd.DataFrame") -> Iterator[str]:
     if not {"step", "run"} <= set(table) or not table.duplicated("run").any():
         return
     stepped = table[table["step"].notna()]
-    others = {"step", DELTA_COLUMN, *held_settings(table), *(n for each in _of_layers(table).values() for n in each)}
+    others = {
+        "step",
+        DELTA_COLUMN,
+        SIZE_COLUMN,
+        *held_settings(table),
+        *(n for each in _of_layers(table).values() for n in each),
+    }
     numeric = [name for name in stepped.select_dtypes("number") if name not in others]
     names = [name for name in numeric if _has_numbers(stepped, name)]
     if stepped["step"].nunique() < 2 or not names:

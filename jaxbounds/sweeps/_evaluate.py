@@ -38,6 +38,7 @@ from jaxbounds.tables import (
     DELTA_COLUMN,
     FIXED_COLUMNS,
     LOSS_COLUMNS,
+    SIZE_COLUMN,
     USUAL_DELTA,
     Row,
     as_columns,
@@ -115,7 +116,8 @@ def evaluate(
     Returns:
       A table with `checkpoint`, `run`, `step`, `status` ("ok", or the fault in words), `train_error`, `test_error`,
       `margin`, `train_loss`, `test_loss` and the columns, in float64. By default those end with each layer's
-      `layers.spectral_norm.NAME` and `layers.stable_rank.NAME`. `table.attrs["skipped"]` gives the reason for
+      `layers.spectral_norm.NAME` and `layers.stable_rank.NAME`, and `train_size` holds n.
+      `table.attrs["skipped"]` gives the reason for
       each column left out, and `table.attrs["left_out"]` the leaves that are in no layer.
 
     Examples:
@@ -172,8 +174,10 @@ def evaluate(
     withheld = Withheld([name for name, rests in of_bounds.items() if rests and not trust_reference])
     if (of_bounds or _HOLDOUT in derived) and float(delta) != USUAL_DELTA:
         derived[DELTA_COLUMN] = lambda *_: float(delta)
+    if "train" in data:
+        derived[SIZE_COLUMN] = lambda *_: float(data["train"].draws)
     names = list(dict.fromkeys([*FIXED_COLUMNS, *LOSS_COLUMNS, *(n for o in origins.values() for n in o.identities)]))
-    held = as_columns(settings, [*names, *derived, DELTA_COLUMN])
+    held = as_columns(settings, [*names, *derived, DELTA_COLUMN, SIZE_COLUMN])
     derived |= {name: lambda index, _, by_run=by_run: by_run[entries[index].run] for name, by_run in held.items()}
     names[names.index("status") : names.index("status")] = held
 

@@ -5,6 +5,7 @@ from jaxbounds.tables._files import (
     FIXED_COLUMNS,
     LAYERS,
     LOSS_COLUMNS,
+    SIZE_COLUMN,
     USUAL_DELTA,
     Row,
     as_frame,

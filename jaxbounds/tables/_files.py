@@ -22,6 +22,8 @@ LOSS_COLUMNS = ("train_loss", "test_loss")
 FIXED_COLUMNS = (*LABEL_COLUMNS, "train_error", "test_error", "margin")
 DELTA_COLUMN, USUAL_DELTA = "delta", 0.05
 """A table has this column only if its bounds have another δ than the usual one."""
+SIZE_COLUMN = "train_size"
+"""The n of a row's formulas."""
 LAYERS = "layers."
 """Begins the name of a default column of one layer, which goes on with the figure's name and the layer's."""
 TABLE_VERSION = 1

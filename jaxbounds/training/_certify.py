@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,28 @@ import numpy as np
 import optax
 
 from jaxbounds import bounds
-from jaxbounds._base import Bound, Params, UnsupportedError, checked_number, listed, progress_bar, whole_number
+from jaxbounds._base import (
+    Bound,
+    Params,
+    UnsupportedError,
+    checked_choice,
+    checked_number,
+    listed,
+    progress_bar,
+    whole_number,
+)
 from jaxbounds._codec import coded_paths, decode, nearest_step_index, step_of
-from jaxbounds.bounds import checked_choices
+from jaxbounds.bounds import Correlated, checked_choices, features_of, head_of, require_vouched_encoder, with_constant
 from jaxbounds.compression import encode
 from jaxbounds.curvature import Trainable, activations_of
+from jaxbounds.edits import require_writable, with_weights
 from jaxbounds.margins import checked_examples
-from jaxbounds.network import Net, arrays_of, input_tree, layers_of, tree_of
+from jaxbounds.network import Net, arrays_of, bind, chosen_layers, input_tree, layers_of, tree_of
 from jaxbounds.tracing import trace
 from jaxbounds.training._descent import Descent, descend
 from jaxbounds.training._losses import bounded_loss, counted_labels, random_batches
 from jaxbounds.training._quantization import FIRST_FIXED, quantization_aware
+from jaxbounds.training._readout import ROUNDS, constant_for, fit_readout
 from jaxbounds.training._trainable import for_inference
 
 _BATCH = 32
@@ -56,11 +67,36 @@ class Certified(NamedTuple):
         return f"Certified(params=<tree>, data=<{len(self.data):,} bytes>, bound=<below>)\n{self.bound!r}"
 
 
+class CertifiedHead(NamedTuple):
+    """What `certify` gives by PAC-Bayes. `bounds.pac_bayes(net, posterior, x, y, reference=…, …)` checks it again.
+
+    Attributes:
+      params: The model's parameters, with the posterior's mean. The bound is about the noisy net, and not about these.
+      bound: The certificate.
+      posterior: A flat dict of arrays, which `numpy.savez` can hold.
+      net: The traced model.
+      reference: The initial parameters, of which the last layer's do not matter.
+      candidates: Yours.
+    """
+
+    params: Params
+    bound: Bound
+    posterior: dict[str, np.ndarray]
+    net: Net
+    reference: Params
+    candidates: int
+
+    def __repr__(self) -> str:
+        return f"CertifiedHead(params=<tree>, posterior=<arrays>, bound=<below>)\n{self.bound!r}"
+
+
 def certify(
     model: Any,
     x: Any,
     y: Any,
     *,
+    method: Literal["compression", "pac_bayes"] = "compression",
+    layers: Any = None,
     delta: float = 0.05,
     steps: int | None = None,
     bit_cost: float = 5.0,
@@ -71,20 +107,26 @@ def certify(
     trust_constants: bool = False,
     trust_labels: bool = False,
     progress: bool = True,
-) -> Certified:
+) -> Any:
     """Trains your model so that its test error can be certified from the training set alone, and certifies it.
 
-    The weights are trained to be few small whole numbers, times a learned step for each leaf. The certificate is
-    `bounds.compression` of their bytes, so `steps`, `bit_cost`, `initial` and `seed` may be chosen by its result.
+    By "compression", the weights are trained to be few small whole numbers, times a learned step for each leaf. The
+    certificate is `bounds.compression` of their bytes, so `steps`, `bit_cost`, `initial` and `seed` may be chosen by
+    its result. By "pac_bayes", only the last dense layer is trained, as a Gaussian with correlated weights. That is
+    much tighter on good features, and certifies a net that draws those weights afresh for each prediction.
     The model runs as at inference: dropout is off, and batch norm keeps its initial statistics, which cost little.
 
     Args:
         model: A linen module, an NNX module, or with `initial` any model that `trace` takes.
         x: The training inputs: independent examples, not augmented copies.
         y: Their labels.
+        method: "compression" or "pac_bayes".
+        layers: Train and pay for only these, as for `truncate`. The others keep their `initial` values, for which you
+            must vouch with `trust_constants`.
         delta: The probability, over the draw of the sample, with which the bound may fail.
         steps: The number of updates, on batches of 32. By default they follow from the model's size and the data's,
-            and take up to about ten minutes on two cores.
+            and take up to about ten minutes on two cores. "pac_bayes" makes nine passes of its own; with 0 it takes the
+            last layer of `initial` for the mean, and fits only the covariance.
         bit_cost: The loss that a bit is worth, times n. More gives fewer weights.
         initial: The parameters to start from. They may depend on the data, except for batch statistics.
         seed: Fixes the initial weights, the batches and the noise.
@@ -96,7 +138,8 @@ def certify(
         progress: Show the steps made, on standard error.
 
     Returns:
-        A record with `params` and `bound`, and the `data`, `net`, `reference` and `candidates` that check them.
+        A record with `params` and `bound`, and what checks them: the `data` or the `posterior`, and the `net`,
+        `reference` and `candidates`.
 
     Examples:
         >>> import jaxbounds as jb
@@ -104,16 +147,24 @@ def certify(
         >>> bool(jb.training.certify(jb.models.MLP(()), x, y, steps=1000, progress=False).bound.value < 0.6)
         True
     """
+    checked_choice("method", method, ("compression", "pac_bayes"))
     bit_cost, seed = checked_number("bit_cost", bit_cost, "[0, inf)"), whole_number("seed", seed, 0)
     example = jax.tree.map(lambda array: array[:1], input_tree(x))
     model, initial, options = for_inference(model, initial, example, seed, call_kwargs)
     net = trace(model, initial, example, call_kwargs=options, trust_labels=trust_labels)
     checked_choices(net, delta, candidates, trust_constants)
-    paths, x = coded_paths(net), checked_examples(net, x)
+    x = checked_examples(net, x)
     labels, counted = counted_labels(net, x, y)
+    if method == "pac_bayes":
+        _require_head(net, layers, trust_constants)
+        keeps_mean = steps is not None and not whole_number("steps", steps, 0)
+        posterior, params = _fitted_head(net, initial, x, labels, keeps_mean, progress)
+        checks: Any = {"reference": initial, "candidates": candidates, "trust_constants": trust_constants}
+        bound = bounds.pac_bayes(net, posterior, x, y, delta=delta, **checks)
+        return CertifiedHead(params, bound, posterior, net, initial, candidates)
     steps = _default_steps(net, len(counted)) if steps is None else whole_number("steps", steps, 1)
 
-    start = Trainable(net, initial)
+    paths, start = coded_paths(net), Trainable(net, initial, only=None if layers is None else _leaves_in(net, layers))
     arrays = arrays_of(net, initial) | start.moving
     # The start may depend on the data, even by a module's own initializer, so the reference takes one paid bit from it.
     base = {path: jnp.full_like(array, (array == 1).all()) for path, array in arrays.items()}
@@ -132,10 +183,47 @@ def certify(
     trained = {path: base[path] + chosen[path] * integers.get(path, 0) for path in paths}
     reference = tree_of(net, base)
     data = encode(net, tree_of(net, trained), step=chosen, reference=reference)
-    bound = bounds.compression(
-        net, data, x, y, delta=delta, reference=reference, candidates=candidates, trust_constants=trust_constants
-    )
+    checks = {"reference": reference, "candidates": candidates, "trust_constants": trust_constants}
+    bound = bounds.compression(net, data, x, y, delta=delta, **checks)
     return Certified(decode(net, data, reference=reference), bound, data, net, reference, candidates)
+
+
+def _leaves_in(net: Net, layers: Any) -> set[str]:
+    chosen = (layers_of(net)[index] for index in chosen_layers(net, layers))
+    return {path for layer in chosen for value in (layer.kernel, layer.bias) if value for path in value.leaves}
+
+
+def _require_head(net: Net, layers: Any, trust_constants: bool) -> None:
+    head = head_of(net)
+    if layers is not None and [layers_of(net)[index] for index in chosen_layers(net, layers)] != [head]:
+        raise UnsupportedError(
+            f"method='pac_bayes' trains the last dense layer alone, so layers must name just '{head.name}'. For more, "
+            "use method='compression', or train_posterior."
+        )
+    require_vouched_encoder(net, trust_constants)
+    require_writable(net, [layers_of(net).index(head)], "Give the model a plain last layer.")
+
+
+def _fitted_head(
+    net: Net, initial: Params, x: Any, labels: Any, keeps_mean: bool, progress: bool
+) -> tuple[Any, Params]:
+    """The posterior, and the parameters at its mean."""
+    head, features = head_of(net), features_of(net, initial, x)
+    if not np.isfinite(features).all():
+        raise ValueError(f"what layer '{head.name}' reads is not finite; check the inputs and the initial weights")
+    index, power, given = layers_of(net).index(head), constant_for(features), None
+    if keeps_mean:
+        weights = bind(net, initial)
+        given = np.vstack(
+            [weights.kernels[index], *([] if head.bias is None else [weights.biases[index] / 2.0**power])]
+        )  # type: ignore[operator]
+        given = np.hstack([-given, given]) / 2 if head.outputs == 1 else given
+    with progress_bar("Rounds", ROUNDS, shown=progress) as advance:
+        found = fit_readout(with_constant(net, features, power), labels, max(2, head.outputs), given, advance)
+    mean = np.diff(found[0]) if head.outputs == 1 else found[0]
+    biases: Any = {} if head.bias is None else {index: mean[-1] * 2.0**power}
+    posterior = {name: np.asarray(part) for name, part in Correlated(*found, np.int32(power))._asdict().items()}
+    return posterior, with_weights(net, initial, {index: mean[: head.fan_in]}, biases)  # type: ignore[dict-item]
 
 
 def _require_free(net: Net, fixed: list[str], trust_constants: bool) -> None:

@@ -29,3 +29,11 @@ def test_the_network_is_blind_to_mirroring(net):
     logits = net.apply(params, np.concatenate([images, images[:, :, ::-1]]))
     np.testing.assert_allclose(logits[:2], logits[2:], atol=1e-3)
     assert np.abs(logits[0] - logits[1]).max() > 0.01
+
+
+def test_the_designed_front_end_sees_one_image_at_a_time_and_not_its_mirroring():
+    images = np.random.default_rng(0).random((50, 28, 28, 1), np.float32)
+    images[49] = images[0, :, ::-1]
+    for group in benchmark.image_features(images).values():
+        np.testing.assert_allclose(group[0], group[49], atol=1e-4)
+        assert np.abs(group[0] - group[1]).max() > 0.01

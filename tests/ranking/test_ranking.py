@@ -158,3 +158,27 @@ def test_a_table_that_was_saved_again_has_the_same_scores(table, tmp_path, delim
     expected = jb.rank_measures(table, hyperparameters=HYPERPARAMETERS, resamples=9)
     for again in (jb.read_table(tmp_path / "t.csv"), pd.read_csv(io.StringIO(text), sep=delimiter.strip())):
         pd.testing.assert_frame_equal(jb.rank_measures(again, hyperparameters=HYPERPARAMETERS, resamples=9), expected)
+
+
+def test_runs_are_compared_only_within_their_sample_size(tmp_path):
+    import pandas as pd
+    from scipy.stats import kendalltau
+
+    import jaxbounds as jb
+
+    sizes, gaps, noise = np.repeat([100, 400], 5), np.r_[20:25, 10:15] / 100, np.array([1, 3, 2, 5, 4, 5, 4, 3, 1, 2])
+    table = pd.DataFrame(
+        {"train_error": 0.0, "test_error": gaps, "train_size": sizes, "rate": (10 + noise) / sizes**0.5}
+    )
+    scores = jb.rank_measures(table)
+    # Of the 20 pairs within a size, 8 + 1 agree and 2 + 9 do not.
+    assert scores.tau["rate"] == pytest.approx(-0.1)
+    expected = {
+        name: kendalltau(values, gaps).statistic for name, values in [("rate", table.rate), ("1/√n", sizes**-0.5)]
+    }
+    assert scores.tau_across_sizes.to_dict() == pytest.approx(expected)
+    named = jb.rank_measures(table.rename(columns={"train_size": "n"}), hyperparameters=["n"], sample_size="n")
+    assert named.tau["rate"] == pytest.approx(-0.1) and np.isnan(named["tau.n"]["rate"])
+    jb.report(table, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "No column is shown to predict" in page and "1/√n alone has τ = 0.75" in page
