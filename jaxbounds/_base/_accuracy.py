@@ -1,4 +1,12 @@
-"""How exact this device's logarithm, exponential, reciprocal and root are. It is measured there."""
+"""How exact this device's logarithm, exponential, reciprocal and root are. It is measured there.
+
+JAX documents that on TPU v2 to v5e a float32 logarithm is off by up to 4,034 units in the last place, and an
+exponential or a reciprocal by up to 198. So each bound's program, and on an accelerator each process, tries `log`,
+`log1p`, `exp`, the reciprocal and the root at 64 points, against float64. If all are within 8 units, as on a CPU, the
+other allowances cover them. Otherwise ε is taken as 4,096 units, or twice the worst error seen if that is more, and
+`device_allowance(logs, units)` adds ε·(2·Σ|logs| + units) wherever logarithms are combined. `jaxbounds selfcheck` tries
+65,536 points against that ε. The tests simulate such a logarithm; no TPU has run this.
+"""
 
 import functools
 from typing import Any

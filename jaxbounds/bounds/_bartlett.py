@@ -1,4 +1,18 @@
-"""The spectral margin bound of Bartlett, Foster and Telgarsky (2017): for any graph, and as the paper has it."""
+"""The spectral margin bound of Bartlett, Foster and Telgarsky (2017): for any graph, and as the paper has it.
+
+Proof of `spectral_margin`, in the notation of docs/papers/bartlett-2017.md:
+
+1. On given inputs, the difference between a layer's output and its reference's is a signed mix of one unit-norm atom
+   for each parameter. By Cauchy–Schwarz its total mass is at most zᵢ. This needs each tap to read an input at most
+   once; padding that breaks this is traced as an operation with its own gain.
+2. By Maurey's lemma, averages of (zᵢ/εᵢ)² atoms come within εᵢ of any such mix. With rounding to a whole number, that
+   is a cover of log-size 2(zᵢ/εᵢ)² ln(2N).
+3. Cover the layers in order, each on the approximate activations before it. Project those onto the ball of radius cᵢ:
+   this keeps step 1 valid, and moves them no further from the true ones.
+4. The logits are then off by at most Σ Qᵢεᵢ, and the ramp losses by √2/γ times that. For a total of ε, the best split
+   gives a log-size of K²/ε².
+5. Dudley's integral from α gives Rad ≤ 4α/√n + (12K/n)·ln(√n/α). Take α = 3K/√n.
+"""
 
 import math
 

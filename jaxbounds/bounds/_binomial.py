@@ -1,4 +1,11 @@
-"""Upper confidence limits of a proportion."""
+"""Upper confidence limits of a proportion.
+
+Rounding. `bounds.binomial_upper` works in float64 on the host. It lowers ln δ by three times the worst error of the
+tail's logarithm, and returns the upper end of a bisection. `bounds.holdout` calls it, with ln δ lowered by 1e-7 because
+δ was rounded to float32. Under a transformation it runs the same formula on the device in float32. It then lowers ln δ
+by 1e-5, and raises the gap by 1e-4 of itself and 5e-7 of the error. These three are not derived: tests compare the
+result with 50-digit arithmetic over a grid of counts.
+"""
 
 import math
 import sys

@@ -1,4 +1,28 @@
-"""A rank-sparse bound with every constant kept, after the proof of Ledent, Alves and Lei (2025)."""
+"""A rank-sparse bound with every constant kept, after the proof of Ledent, Alves and Lei (2025).
+
+Proof, in the notation of docs/papers/ledent-2025.md. Fix γ, the cuts, and limits on σ, τ, F, the operator norms and the
+biases' norms. Cover the layers in execution order, each on the inputs that the approximations before it produce.
+Project those inputs onto the ball that holds the true ones: they get no further from the truth, and their patches have
+norm at most c.
+
+1. Errors add up. If each layer is matched to e on every example, the logits move by at most Σ Q_i·e_i = εγ/2. The ramp
+   loss is 2/γ-Lipschitz in ℓ∞, so it moves by at most ε. A layer that gives the logits needs matching in ℓ∞ only.
+2. The head is a product of an m × r factor of norm 1 and an r × d factor of norm σ. A ball in k dimensions has a cover
+   of (1 + 2/ρ)^k points at relative precision ρ. Taking ρ = η/2σ for both factors matches the head to η in operator
+   norm, which moves the O outputs by at most η·c·√O. Put that equal to e/2. Covering all m·d entries at once, to e,
+   gives the other branch of H.
+3. The tail can be replaced by 0 if τ·c·√O ≤ e/2. Otherwise it is a vector of norm F whose n·O·m outputs are inner
+   products with vectors of norm at most c. Start from 0, and while some output is off by more than κ = e/(2√w), step
+   κ/c² times its vector towards the tail. Each step lowers the squared distance by at least κ²/c², so there are at most
+   t. A step is one of 2nOm signed vectors, or nothing.
+4. From a cover to the risk. For losses in [0, 1], Massart's lemma bounds the empirical Rademacher complexity by
+   ε + √(ΣH/2n), for every ε at once. McDiarmid's inequality gives the last term.
+5. Paying for what was measured. Each limit, and γ, is rounded to a power 1.01^j and adds ln(1.5(|j|+1)(|j|+2)) to U;
+   each cut adds ln(r_i + 1). These are the weights of a union bound over all the classes.
+
+In floating point, operator norms are upper bounds, each σ_j is raised by max(m, d, 16)·eps·σ₁ for the SVD's error, and
+c/e is raised before the floor and the threshold are applied.
+"""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +59,7 @@ from jaxbounds.extend import (
 SOURCE = "Ledent, Alves, Lei 2025, arXiv 2510.21945"
 
 _LOG_EPSILONS = -math.log(2) * np.arange(1, 31)
-# In eps·σ₁, as is the longer side, which stands for an SVD's error if it is more. docs/rounding.md has both allowances.
+# In eps·σ₁, as is the longer side, which stands for an SVD's error if it is more. docs/norms.md has the assumption.
 _LEAST_SVD_ERROR = 16
 # In 8u: the 64 that `log_cover_sizes` needs, and three times that for the measured B and for ln 2L and ln ε.
 _FINENESS_ERROR = 256

@@ -1,4 +1,53 @@
-"""Group-norm and path-norm bounds after Neyshabur, Tomioka and Srebro (2015), for biases and many classes."""
+"""Group-norm and path-norm bounds after Neyshabur, Tomioka and Srebro (2015), for biases and many classes.
+
+The notation is that of docs/papers/neyshabur-2015.md. Proof of `group_norm`:
+
+1. A net with biases is a net without them on the input (x, 1), with hidden matrices [[A, a], [0, 1]] and the last one
+   [A, a]. Widths and d then count the constant unit.
+2. Each output of f/γ has Γ ≤ g. By the paper's Theorem 1, such functions have a Rademacher complexity of at most
+   g·Ω·R_lin: a layer does best to repeat one unit, which gives the power of the width, and removing its ReLU costs 2.
+3. What remains is linear, with complexity E‖Σ ±x‖_{p*}/n. The three cases of R_lin bound this by Massart's lemma, by
+   the smoothness of ℓ_{p*}, and by Jensen's inequality on each coordinate.
+4. The margin is one output less a maximum of others, which costs a factor of at most 2k; with one logit it costs
+   nothing. The gap is twice the result. Only g is measured, and γ lies inside it.
+
+The path norm. Rebalancing the units leaves the function alone and brings Γ_{1,∞} down to the largest φ₁ of a single
+output. So the case (1, ∞) holds with g = ⌈that φ₁/γ⌉.
+
+Odd activations, such as tanh, at (1, ∞). A unit is then a multiple of a convex mix of a symmetric class, so a layer
+costs only its norm and its activation's slope (Theorem 12), and Ω is the product of the slopes. Scale cannot move
+between layers, so each layer's norm is rounded and paid for. There must be no biases.
+
+Norms of the inputs. A `Sample` keeps Σ‖x‖_q² at q = 2, 3, 4, 5, 6, 11 and ∞. For other 1 < p < 2, its logarithm is
+interpolated linearly in 1/q. By Hölder's inequality that logarithm is convex, so the result can only be too high. With
+both biases and a factor c on the input, ‖(cx, 1)‖_q is replaced by the smaller of max(c, 1)·‖(x, 1)‖_q and
+(c²‖x‖_q² + 1)^{1/2}, in total over the sample. For p = 1 and p ≥ 2 nothing is approximated.
+
+Proof of `convex_net`, with A = Σⱼ ‖uⱼ‖₂‖vⱼ‖₂, which includes the norm of the output's bias. The nets with A ≤ g·γ are
+g·γ times the convex hull of single units with ‖u‖₂ = ‖v‖₂ = 1, so one unit decides.
+
+1. One logit. Write relu(t) = (t + |t|)/2. The linear half has a Rademacher average of at most ‖X‖. For the other let
+   Z(ε) = sup_u Σ εᵢ|⟨u, xᵢ⟩|. Its mean is at most ‖X‖ by contraction, and its variance at most 2‖X‖₂² by the
+   Efron–Stein inequality. The sign of v is free, and the larger of Z(ε) and Z(−ε) has a mean of at most ‖X‖ + √2‖X‖₂.
+   If |t| has a weight β > ½ in the activation, as in the absolute value, √2·β takes the place of 1/√2.
+2. k logits. Pass to Gaussian averages, at a factor √(π/2), and remove the ramp of the margin, which is √2/γ-Lipschitz.
+   With a = relu(Xu), ‖v⊗a − v′⊗a′‖² = ‖a − a′‖² + ⟨a, a′⟩·‖v − v′‖² ≤ ‖X(u − u′)‖² + ‖X‖₂²·‖v − v′‖². The
+   Sudakov–Fernique inequality then bounds the average by ‖X‖ + √k·‖X‖₂.
+
+With `refined=True` two steps are sharper, which matters when the bound is below 1.
+
+1. Adding one number to all logits changes no margin. So v may be taken orthogonal to (1, …, 1), and √k gives way to the
+   mean length of a Gaussian vector of k − 1 entries, √2·Γ(k/2)/Γ((k − 1)/2). That is 2.918 for ten classes.
+2. Let c be the gap without conf, and s² = (ln(2/δ) + U)/2n, where U is the cost of the union. The gap is then
+   (s + √(c + s²))² + s. By McDiarmid's inequality, the gap exceeds c̄ + s with a probability of at most e^(−2ns²),
+   where c̄ is twice the expected Rademacher average of the loss. For a loss between 0 and 1, 2n times the sample's own
+   average is a self-bounding function of the sample (Boucheron, Lugosi and Massart 2003, Concentration inequalities
+   using the entropy method). So c̄ ≤ c + 2s·√c̄ fails with at most the same probability. Solve that for c̄.
+
+For ‖X‖₂, `observe` keeps the inputs' Gram matrix, which costs n·d² operations. It does so only for two dense layers on
+d ≤ 2,048 inputs; beyond that ‖X‖ stands in for ‖X‖₂. The Gram matrix's norm is raised by n·2⁻²³·‖X‖², which covers its
+rounding in any order of summation.
+"""
 
 import math
 from typing import Any

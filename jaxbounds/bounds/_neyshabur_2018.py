@@ -1,4 +1,19 @@
-"""A unit-wise bound for two layers, after Neyshabur, Li, Bhojanapalli, LeCun and Srebro (2018)."""
+"""A unit-wise bound for two layers, after Neyshabur, Li, Bhojanapalli, LeCun and Srebro (2018).
+
+Proof, in the notation of docs/papers/neyshabur-2018.md:
+
+1. Fix a limit αⱼ and βⱼ for every unit. The ramp loss is √2/γ-Lipschitz in the logits, so Maurer's vector contraction
+   gives Rad ≤ (2/γn)·Σⱼ αⱼ·E sup ‖Σᵢ ξᵢ·relu(⟨uⱼ, xᵢ⟩)‖₂, where each ξᵢ holds k random signs.
+2. Split the activation into its value at u⁰ⱼ and the change. The first part gives at most √k·‖H⁰_{:,j}‖₂. For the
+   second, bound the mean square of each of the k coordinates: by contraction, each of its two signs contributes at most
+   βⱼ²‖X‖². So Rad ≤ (2√k/γn)·Σⱼ αⱼ·(√2·βⱼ‖X‖ + ‖H⁰_{:,j}‖₂).
+3. Raise each βⱼ^p to the next multiple of b^p/J. The multiples are positive integers with a sum of at most J + h, so
+   binom(J + h − 1, h − 1) vectors of limits cover the whole ℓ_p ball. Each has an ℓ_p norm of at most (1 + μ)^{1/p}·b,
+   and so an ℓ₂ norm of at most κb. The same holds for α/γ.
+4. Take a union over the pairs of vectors, and apply Cauchy–Schwarz to the sum of step 2.
+
+With `wide`, J = 2 and the binomial is h(h + 1)/2.
+"""
 
 import math
 from fractions import Fraction

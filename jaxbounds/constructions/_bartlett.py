@@ -1,4 +1,12 @@
-"""Linear functions inside a ReLU net: the lower bound of Bartlett, Foster and Telgarsky (2017)."""
+"""Linear functions inside a ReLU net: the lower bound of Bartlett, Foster and Telgarsky (2017).
+
+`linear_network(a, depth=L)` has first rows a and −a, then identities, then the row (1, −1). It computes ⟨a, x⟩, and
+Πsᵢ = 2‖a‖. Nets with Πsᵢ ≤ r thus include every linear function of norm r/2, and the Khintchine–Kahane inequality gives
+
+    Rad ≥ (r/2n)·E‖Σ ±xᵢ‖ ≥ r‖X‖/(2√2·n)
+
+which is `spectral_lower_bound(x, r)`. No upper bound for this class can do without the product of the spectral norms.
+"""
 
 import math
 

@@ -1,4 +1,13 @@
-"""The networks on the cube {±1}^d of Neyshabur, Tomioka and Srebro (2015)."""
+"""The networks on the cube {±1}^d of Neyshabur, Tomioka and Srebro (2015).
+
+Shattering. On the cube {±1}^d, relu(⟨u, x⟩ − (d − 1)) is 1 at u and 0 at every other vertex, so output weights y_u fit
+any labels with margin 1. For more depth, the targets become y_u + 1, which a ReLU passes on; each further layer holds
+H = `width` copies of that unit and the next averages them. Each such layer multiplies Γ by H^{1/q − 1/p*}. So if
+1/p + 1/q < 1, no limit on Γ bounds the capacity of wide nets.
+
+Halfspaces. For x and wᵢ in {±1}^d, ⟨wᵢ, x⟩ is an integer, so relu(⟨wᵢ, x⟩) − relu(⟨wᵢ, x⟩ − 1) is 1 if it is positive
+and 0 otherwise.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,16 @@
-"""The unit-wise lower bound of Neyshabur, Li, Bhojanapalli, LeCun and Srebro (2018)."""
+"""The unit-wise lower bound of Neyshabur, Li, Bhojanapalli, LeCun and Srebro (2018).
+
+Let k = 1 and U⁰ = 0, let the input size equal h and be a power of 2, and let the sample hold each basis vector n/h
+times. `hadamard_network(β, α, signs)` takes V = α and U = diag(β)·(Hadamard/√h)·D, whose rows have norms of at most βⱼ.
+Dⱼⱼ is 0 if the signs on eⱼ have a sum Sⱼ ≤ 0. Otherwise it is the better of ±1; the two choices give values of f(eⱼ)
+that add up to Σαβ/√h, so the better gives at least half of that. Khintchine's inequality gives E max(Sⱼ,
+0) ≥ √(n/h)/(2√2), so
+
+    Rad ≥ Σⱼ αⱼβⱼ·‖X‖/(4√2·n)
+
+which is `unit_wise_lower_bound(β, α, n)`, as ‖X‖ = √n. It matches step 2 of the proof in bounds/_neyshabur_2018.py up
+to a constant.
+"""
 
 import math
 

@@ -1,4 +1,26 @@
-"""Paying for what was measured. docs/rounding.md derives the allowances for rounding."""
+"""Paying for what was measured.
+
+For a class fixed beforehand, test error ≤ R̂_γ + 2·Rad + 3·√(ln(1/δ)/2n). One example moves the largest deviation by
+1/n and 2·Rad by 2/n; McDiarmid's inequality is applied once, to their difference. The shares of δ that `Union` gives to
+the powers of 1.01 sum to 1.
+
+The allowances for rounding, in units of float32's roundoff u = 2⁻²⁴, assume that no term of a sum passes through more
+than 160 additions:
+
+- 1e-4 on the logarithm of each measured number (1,677u) covers the 160 additions in each of at most three nested sums
+  of a norm, and the powers and roots between them.
+- 1e-6 of that logarithm's size (16u) covers its own error (2), and dividing and multiplying it by ln 1.01 (4).
+- 1e-4 on the logarithm of the gap (1,677u) covers constants such as ln n, whose sizes add up to less than 110, each
+  rounded once and added six times at most; the 160 additions in ‖X‖.
+- `rounding_allowance` of all rounded numbers and the gap, with 8 units each, covers the sums that combine them.
+- 1e-5 on the bound (167u) covers the mean that gives the empirical risk: 160 additions and 3 operations on each term.
+
+`rounding_allowance(logs, units)` is 8u·(Σ|logs| + units). Each of the `logs` errs by at most 2u of its own size, which
+takes a quarter of the first part. Each partial sum is at most Σ|logs| in size, so the rest covers six additions in the
+worst case. Gains are added along the graph in two pieces, a multiple of 1/64 that adds exactly and a small rest, so
+each node costs one of the `units` however deep the net is. A plain sum of more than seven logarithms is not covered in
+the worst case, in which all its errors have one sign and their largest size.
+"""
 
 import dataclasses
 import math

@@ -1,6 +1,13 @@
 """Norms and spectra of one concrete matrix, in NumPy, so that nothing is compiled.
 
 Each function takes float32 or float64, gives float64, and agrees with its compiled counterpart.
+
+The estimate takes all eigenvalues of the Gram matrix G in float64 up to a side of 128, and otherwise Lanczos with the
+compiled stopping rule. The two usually agree to 1e-6, and to 1e-4 where the top values crowd. The upper bound makes the
+same search, with G and its factorization in float64.
+
+The singular values of float32 weights are the roots of G's eigenvalues in float64. They err by about 1e-8·‖W‖₂, which
+is less than a float32 SVD does. Small or float64 matrices take an SVD in float64. Subnormal entries count in full.
 """
 
 import functools

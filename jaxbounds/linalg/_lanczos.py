@@ -2,6 +2,11 @@
 
 No basis is stored. Lost orthogonality only repeats eigenvalues that have already converged, so the top value needs
 none, and its vector comes from a second pass that the compiler drops when nobody asks for it.
+
+The iteration stops when the Lanczos polynomials show that an eigenvalue beyond the tolerance would have to be nearly
+orthogonal to the start vector, or after 512 steps. For the worst spectrum, that misleads about one start in a hundred.
+Of 20,000 starts in dimension 128, none missed the norm by 1e-4 on Gaussian or on low-rank spectra; 55 missed a top
+singular value placed 1.5e-4 above the second.
 """
 
 import math

@@ -1,6 +1,10 @@
 """The top of a spectrum by a fixed number of matrix products, so that an accelerator never waits for its host.
 
 Squaring a Gram matrix k times raises its eigenvalues to the power 2ᵏ, which leaves little but the largest.
+
+About 14 squarings are made, and each power is divided by its trace. The estimate is the Rayleigh quotient of the last
+power's longest column. A proved bound pays the whole allowance for rounding. Otherwise that is capped at 1.4e-3 of
+‖W‖₂², which covers the worst case up to about 100 × 100.
 """
 
 import math

@@ -1,4 +1,19 @@
-"""Covering numbers of linear maps that split into a head of low rank and a small tail."""
+"""Covering numbers of linear maps that split into a head of low rank and a small tail.
+
+bounds/_ledent.py proves the covers, and docs/papers/ledent-2025.md defines w, τ, F and O. In a Schatten ball of radius
+S, σ_j ≤ S·j^{−1/p} and F² ≤ S^p·τ^{2−p}. Steps 2 and 3 of that proof with these limits, at the best cut, give
+`schatten_log_covering_number`.
+
+Rounding, with u = 2⁻²⁴. The fineness f is the inputs' norm over the error allowed. `log_cover_sizes` takes a floor of
+4·w·(F·f)², and compares τ·f·√O with ½. Both jump, so an error of any size could lose a whole step. The fineness f is
+therefore raised beforehand. The test adds three logarithms, of which ln(4w) and ln √O are at most 22 each, and a floor
+that matters is below e⁶⁰. So three additions and one exponential err by at most (3·104 + 2)u, which is within the 64
+units, or 512u, that are allowed. `bounds.rank_sparse` allows 256 units: those 64, and 192 for the measured input norm
+(a sum, 160u) and for the constants ln 2L and ln ε (at most 21 each).
+
+The size of a cover is then a sum of two products, with a softplus in each. Their arguments were raised already, and the
+dozen operations that remain err by less than the 1e-5, or 167u, that `schatten_log_covering_number` adds.
+"""
 
 import functools
 import math
@@ -23,7 +38,7 @@ from jaxbounds._base import (
 
 # e^60 steps cost more than counting the parameters of any matrix, so a count capped there is never the one used.
 _LOG_MOST_STEPS = 60.0
-# In 8u and as a share: docs/rounding.md derives both.
+# In 8u and as a share: the module's docstring derives both.
 _FINENESS_ERROR, _SIZE_ERROR = 64, 1e-5
 
 

@@ -1,4 +1,28 @@
-"""An upper bound on the largest singular value, checked by a Cholesky factorization or by squaring."""
+"""An upper bound on the largest singular value, checked by a Cholesky factorization or by squaring.
+
+Let G be the n × n Gram matrix, t the checked guess at ‖W‖₂², and u the unit roundoff. Let d be the number of terms in
+the longest sum. That is the longer side of W, but never much more than 4,096, because longer sums are added in pieces.
+Forming G errs by at most d·u·trace(G), and the factorization by at most (n + 2)·u·trace(t·I − G). Together that is
+about d·n·u·t.
+
+That allowance is paid in full in float64, and in float32 for d·n up to about 18,000 (128 × 128, or 10 × 1,800). It is
+then proved, for IEEE arithmetic and conventional products and factorization. A larger float32 matrix pays 1.1e-3 of t,
+or (d + n)·u if that is more, which assumes that the errors of different entries do not all align. Above n ≈ 12,000 that
+can take the bound past 1e-3.
+
+With `proved`, the worst case is worked out from the numbers that were really added. The computed factor L of t·I − G
+errs in each entry of L·Lᵀ by at most (n + 4)·u times that entry of |L|·|L|ᵀ. The norm of this matrix is at most its
+largest row sum r, and at most n·t. So
+
+    ‖W‖₂² ≤ t + u·(d·trace(G) + (n + 4)·min(r, n·t) + (2√n + 16)·t),
+
+where the last term covers the conversion to floats and the scalar steps. The code raises u by 1% and divides it by
+1 − 4(d + n)·u, for the terms of second order. A convolution gets this check at each frequency, in place of repeated
+squaring.
+
+The proof holds for any order of summation. It also holds where tiny results are flushed to zero, since the matrix is
+rescaled so that t ≥ 1. A float64 entry that JAX's conversion to float32 turns into zero counts as zero.
+"""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""The group norms and path norms of Neyshabur, Tomioka and Srebro (2015)."""
+"""The group norms and path norms of Neyshabur, Tomioka and Srebro (2015).
+
+The sum over paths is one forward pass in logs with a scale for each unit, so that neither depth nor unbalanced units
+overflow it.
+"""
 
 from typing import NamedTuple
 

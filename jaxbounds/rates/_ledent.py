@@ -1,4 +1,13 @@
-"""The rank-sparse rate of Ledent, Alves and Lei (2025)."""
+"""The rank-sparse rate of Ledent, Alves and Lei (2025).
+
+A layer often reports p = 0, and the printed column break even says why. T(p)/T(0) is a positive power of the p-mean of
+g·σ_j·√(w/(m+d)), and no p-mean is below the geometric mean. So no p helps unless that mean, the figure shown, is
+below 1. Since g holds the other layers' norms, low rank is not enough: the norms must be small too.
+
+A per-channel scale counts as a depthwise convolution, whose filter matrix has one column. Without biases or shifts,
+`augmented` never raises the rate. With `collapse`, the terms of a plain product hold both sides of
+Σσ^{2/L} ≤ (1/L)·Σ‖A_i‖_F², which ties weight decay to p = 2/L.
+"""
 
 import math
 import numbers

@@ -1,4 +1,26 @@
-"""Chooses the method for a convolution's geometry, and gives it scaling, batching and a derivative."""
+"""Chooses the method for a convolution's geometry, and gives it scaling, batching and a derivative.
+
+The estimate, for the convolution A as a linear map from its whole input to its whole output:
+
+- Circular, with a stride that divides the grid. There is a matrix for each frequency, in which the offsets within a
+  stride count as further channels. Opposite frequencies have the same norm, so only half are visited. A short Lanczos
+  run on each drops those that cannot hold the maximum, and a longer one settles the rest.
+- Windows that do not overlap, such as 1×1 kernels and patch embeddings. The norm of the kernel as a matrix.
+- Anything else. Lanczos on AᵀA. A zero-padded axis longer than about 100 kernels is first cut to that length, which
+  moves the norm by about 1e-4 at most.
+
+The gradient is u·vᵀ for the top singular pair, summed over the positions that share a tap.
+
+The upper bound takes the matrices of `_plan`. A single one goes to `spectral_norm_upper`, and many to `_squaring`;
+neither uses an SVD, `eigh` or QR. An accelerator drops no matrix early: it squares them all a fixed number of times,
+for the estimate too. The bound allows for the worst case of rounding where taps are summed into a matrix, since they
+may cancel, and for the largest norm that subnormal weights, which devices read as zero, could have.
+
+On the host the estimate is Lanczos on the smaller of AᵀA and AAᵀ, for circular padding too, unless the matrices of its
+frequencies are vectors. It starts from another vector than the compiled one; the two usually agree to 1e-6, and on
+large images, where the top values crowd, to about 1e-4. The host's upper bound takes the compiled one's steps. If it is
+to be proved, it squares in float64, where the allowance never reaches its cap.
+"""
 
 import functools
 import math

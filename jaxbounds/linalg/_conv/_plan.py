@@ -1,7 +1,22 @@
 """Chooses, from shapes alone, a family of small matrices whose largest norm bounds a convolution's.
 
 Each spatial axis is either kept whole inside the matrices, or put on a circle, where the Fourier transform splits it
-into one matrix a frequency. All of this runs in NumPy. docs/convolutions.md has the proofs.
+into one matrix a frequency. All of this runs in NumPy.
+
+The four ways to treat an axis, why each gives a bound, and by how much it can raise the result:
+
+- Kept whole inside the matrices. It is the operator itself. Excess: none.
+- A circular axis, on its own circle. The Fourier transform is unitary. If the stride does not divide the size, the
+  outputs are among those at their greatest common divisor; taking each at most m times costs √m. Excess: none if the
+  stride divides the size.
+- On an enclosing circle. On a circle long enough that nothing wraps round onto data, the operator is a submatrix. That
+  stays true when what wraps round changes sign, which moves the frequencies by half a step, off the peak that most
+  kernels have at 0. Wrapped or mirrored padding counts as further input; copying a value m times costs √m. Excess:
+  falls as (kernel / input)² with zero padding.
+- On N sampled frequencies. A polynomial of degree d on the unit circle is at most its maximum over N equally spaced
+  points, divided by cos(πd/2N). Apply this to uᴴ·A(ω)·v. Excess: at most that factor: 0.5% for 3 taps and N = 32.
+
+A tighter way is taken if it gains 1% for about 5 GFLOP of further work.
 """
 
 import dataclasses

@@ -2,6 +2,10 @@
 
 ‖X‖₂² = ‖XᴴX‖₂ ≤ ‖XᴴX‖_F, and each further squaring at least halves the excess. A matrix is dropped once its bound is
 below the largest so far, which for most takes a product or two: much less than a Cholesky check of each.
+
+Each squaring allows for the worst case of rounding: n·u·‖X‖_F² up to a small constant, for sums of length n and unit
+roundoff u. That is capped at 2% of ‖X‖₂², which only float32 matrices with several hundred large singular values reach.
+There the bound assumes that rounding errors do not all align, unless `proved=True` is passed.
 """
 
 import math
