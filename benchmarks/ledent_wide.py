@@ -1,6 +1,8 @@
 """Tests the claims of Ledent 2025 on wide networks whose layers' operator norms are held to 1.
 
 The data and the optimizer are those of notebooks/05_ledent_2025.ipynb. Each net is also cut to 99.9% of its Σσ².
+The norms are cut back to 1 every 25 steps and after the last. There is one seed. The weight decay of 0.02 was added
+after 0 and 0.005 were seen to lose no rank.
 """
 
 import flax.linen as nn

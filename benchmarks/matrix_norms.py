@@ -5,6 +5,10 @@
     python benchmarks/matrix_norms.py --without jax torch                # the SVDs take most of the time
 
 PyTorch comes with the `benchmark` extra. It runs on the GPU if JAX does and it can. SciPy runs on the host.
+
+Low-rank matrices have rank 8. Clustered ones have eight values within 0.1% of the largest, and crowded ones have no gap
+anywhere. Trained ones are checkpoints of an MLP's first layer on the digits. Matrices that are solved in step wait for
+the slowest.
 """
 
 import argparse

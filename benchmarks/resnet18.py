@@ -3,7 +3,22 @@
     pip install '.[benchmark]'
     python benchmarks/resnet18.py
 
-It downloads timm/resnet18.a1_in1k (47 MB). The inputs are crops of the two photographs that ship with scikit-learn.
+It downloads timm/resnet18.a1_in1k (47 MB). The inputs are crops of the two photographs that ship with scikit-learn,
+labelled by the model. They are not independent examples, so the bound shows its size and guarantees nothing. They enter
+its gap only through their number and their root mean square norm, which standardization keeps near √(224·224·3). The
+margin is 1. The reference is zero, since the file does not hold the initial weights.
+
+In the table of layers, batch norm is folded into the convolution before it. Norm, b and Q depend on the weights alone.
+
+- norm: the layer's operator norm on its input grid, estimated from below to 1e-3.
+- b: its (2,1) norm, as the bound rounds it.
+- c ÷ measured: the bound's radius c for the layer's inputs, over their measured Frobenius norm. It is the slack that
+  the layers before have built up.
+- Q: the gain from the layer's output to the logits.
+- share: the layer's part of the sum Σ (Q·z)^{2/3}, where z is b·c plus a term for the bias.
+
+In the table of rates, `rank_sparse` is the same with both kinds of gain: at this n its least value is the count of
+parameters, which uses none.
 """
 
 import argparse

@@ -5,6 +5,9 @@
 
 The target is 2.5 times PyTorch's speed at rank 32. PyTorch comes with the `benchmark` extra; it is given the matrix and
 its transpose, and the faster counts. On a GPU its time includes copying the result to the host.
+
+The decaying spectrum is σ_j = j^{−1/2}. The steep one, j^{−2}, puts the cut so low that it takes several stages. The
+ten ranks are spread up to the given rank, and are computed by one call under `vmap`.
 """
 
 import argparse

@@ -72,7 +72,16 @@ def train(
     Dropout and batch norm run in training mode: NNX modules are switched to it, and an argument of the model named
     `train`, `training`, `is_training`, `deterministic` or `use_running_average` is set to suit.
 
-    A call that computes the same as a recent one compiles nothing, whatever its seed and its data's values.
+    A run has up to three programs: the start, the shuffle and the step. Each call traces them anew, so a value that a
+    loss or a penalty closes over is read as it is now, and compiles only those that differ from the 32 latest. Another
+    seed, other values of the data or the initial weights, `steps`, `checkpoint_steps` or the value of `target_loss`
+    compile nothing, though a first run from `initial` compiles a small start. Nor does another constant learning rate,
+    for optimizers that end by multiplying with it, as `sgd`, `adam` and `adamw` do. Any other number inside the model,
+    the loss, the penalty or the optimizer compiles the step. A new shape or number of seeds compiles what sees it.
+
+    With `optax.lookahead`, the losses are those of the fast weights. With `optax.contrib.sam`, each step is a whole SAM
+    step if `opaque_mode=True`; otherwise the steps uphill count too. `optax.lbfgs` and `optax.polyak_sgd` are given the
+    batch's objective and its value. An optimizer that needs more, as `dpsgd` does, raises a `ValueError`.
 
     Args:
         model: A linen module; or an NNX module, which starts from its own weights and is left unchanged; or a function
@@ -87,8 +96,10 @@ def train(
         target_loss: A seed stops when the mean loss of an epoch's batches is at most this.
         checkpoint_steps: Keep the weights after this many updates; 0 is the start. The final ones are always kept.
         checkpoint_folder: A new or empty folder. Checkpoints, step 0 among them, are then written there with Orbax as
-            training goes, as `step_T` or `seed_S/step_T`, and not kept in memory.
-        loss: Takes logits and labels, and returns the batch's losses or their mean.
+            training goes, as `step_T` or `seed_S/step_T`, and not kept in memory. The optimizer's state is not saved.
+            The folder may be in a bucket.
+        loss: Takes logits and labels, and returns the batch's losses or their mean. By default it is cross-entropy, or
+            the logistic loss for one logit, and a sequence's is the mean over the positions that count.
         penalty: Takes a tree like `Run.params`, and returns a scalar; or a `StatefulPenalty`.
         initial: For linen, the variables to start from in place of `model.init`'s.
         call_kwargs: Further keyword arguments for the model.

@@ -62,8 +62,9 @@ def limit_spectral_norms(
     """Returns `params` with the operator norm of each layer, as it is applied, at most `limit`.
 
     Convolutions are scaled by limit / (an upper bound of the norm): the result is within the limit, but is not the
-    nearest kernel that is. Biases and frozen layers stay as they are. A layer that cannot be brought within its limit
-    raises `UnsupportedError`, or under `jit` becomes NaN.
+    nearest kernel that is. So are tied matrices. A traced net's learned scales are cut at 0.998·limit, channel by
+    channel. Biases and frozen layers stay as they are. A layer that cannot be brought within its limit, such as a
+    weight-normalised one, raises `UnsupportedError`, or under `jit` becomes NaN.
 
     Args:
         net: The result of `trace` or `matrices`.
