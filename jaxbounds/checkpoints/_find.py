@@ -27,6 +27,9 @@ def find(folder_or_pattern: str | os.PathLike[str]) -> list[Path]:
     Unfinished saves, steps that Orbax has deleted, hidden files, logs, tables and data sets are passed over.
     A damaged checkpoint is listed. One that is saved in shards is listed once, as its index.
 
+    Unfinished saves are `*.tmp`, `*.orbax-checkpoint-tmp*` and those that Orbax has not committed. Deleted steps are
+    those in a manager's `todelete_subdir`.
+
     Args:
       folder_or_pattern: A checkpoint, a folder to search at any depth, or a pattern such as "runs/*/". It may be
         in a bucket.

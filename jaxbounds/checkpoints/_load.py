@@ -26,6 +26,21 @@ def load(
     The checkpoint may be a whole training state, and may have been saved sharded over other devices or replicated
     by `jax.pmap`. Leaves are matched by path and come back as NumPy arrays of the saved type.
 
+    `a/0/b`, `a.0.b` and `['a'][0]['b']` are the same path. Linen's `params` level is optional, and NNX's last level,
+    `value`, is ignored. The trees of an Orbax `Composite` lie under their items' names. Naming a safetensors index or
+    any shard reads them all, and a missing shard is an error. NumPy saves most float8 types as untyped bytes, which
+    take their type from `like`.
+
+    - Beside `ema_params` or `best_params`, `params` is read unless `subtree` says otherwise.
+    - A subtree without batch statistics takes `ema_batch_stats` if there is one, and otherwise the model's own.
+    - These are errors: copies for `pmap` that differ; paths found only inside optimiser state or an average; two
+      models, such as `student/params` and `teacher/params`; other shapes or layers; and batch statistics that `like`
+      lacks, without which it would be another function.
+
+    Without `like`, a training state gives the model's variables, as in `{"params": …, "batch_stats": …}`, and any other
+    checkpoint comes back whole. A layer may be called `v`, `m` or `mu`: an array is taken for a moment or an average
+    only if it also repeats a path of the model.
+
     Args:
       path: A checkpoint, or the folder of one run, of which the last step is read.
       like: A tree of arrays or shapes, whose structure the result takes. Without it the result is nested

@@ -1,4 +1,10 @@
-"""Which axes of a checkpoint's arrays are a matrix's: by the user's word, by a model, or by what the files say."""
+"""Which axes of a checkpoint's arrays are a matrix's: by the user's word, by a model, or by what the files say.
+
+- `--axes` gives the input and then the output axes of the arrays that match. Each index of the other axes is a matrix.
+  The last match decides, `=none` excludes, and an array that none matches is no matrix.
+- With `format: pt` in a safetensors file, an array of four or more axes is a PyTorch kernel, whose outputs come first.
+- A `config.json` beside it tells a stack of experts by their number, and attention's matrices by its heads and width.
+"""
 
 import dataclasses
 import fnmatch

@@ -1,4 +1,12 @@
-"""`jaxbounds inspect`: the spectra of a checkpoint's matrices, as they are stored."""
+"""`jaxbounds inspect`: the spectra of a checkpoint's matrices, as they are stored.
+
+The stable rank is Σσᵢ²/σ₁², and `rank_99` the least rank that keeps 99% of Σσᵢ². The rank counts the singular values
+above 4ε times the Frobenius norm, for float32's ε; float64 arrays have NumPy's tolerance. Those of a large float32
+matrix come from its Gram matrix in float64, which resolves 1e-8 of the largest: finer than the weights are stored.
+
+A weight of one byte is multiplied by the `weight_scale` beside it, and other quantizations get no figure.
+`benchmarks/large_checkpoint.py` times a checkpoint that is larger than memory.
+"""
 
 import json
 import math

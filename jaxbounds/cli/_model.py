@@ -1,4 +1,9 @@
-"""The model that a command line names, and the tree that it is traced with."""
+"""The model that a command line names, and the tree that it is traced with.
+
+Without `:object`, the file must have one model, or one called `model`. A function `(params, x)` is traced with the
+first checkpoint that it accepts. An NNX module is switched to inference. An argument called `train`, `training` or
+`is_training` is set to false, and `deterministic` or `use_running_average` to true.
+"""
 
 import functools
 import inspect

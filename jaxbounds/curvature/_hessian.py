@@ -54,6 +54,9 @@ def top_eigenvalue(
     It is the largest with its sign, not the largest in magnitude. The Hessian is that of the mean loss, in every
     trainable weight that the net reads. Lanczos's method approaches it from below, with a pass for each step.
 
+    It stops when a larger eigenvalue would have to be nearly orthogonal to the random start. For the worst spectrum
+    about one start in a hundred is that unlucky, and the value is then low.
+
     Args:
       x: The inputs, as for `observe`. They go to the device whole, and through the net in chunks.
       y: Their labels.
@@ -104,6 +107,9 @@ def trace(
 
     Each pass gives vᵀHv for random signs v, which are drawn anew for each 64 examples. The other arguments are those
     of `top_eigenvalue`.
+
+    The chunks' errors cancel within one pass, so it needs far fewer passes than with one v for the whole sample. It
+    stops on its own estimate of the standard error, which is rough after few passes.
 
     Args:
       tolerance: Stop when the standard error is this share of the estimate, but not before 8 passes. With 0, make all.

@@ -32,7 +32,7 @@ def load_npz(
 
     The names may be x/y, images/labels, inputs/targets or features/labels, in any case, alone or with `train` and
     `test` on either side. Validation data serve as the test set if there is no other. Arrays saved by `numpy.savez`
-    are memory-mapped, so they need not fit in memory.
+    are memory-mapped, so they need not fit in memory, and their checksums are not read.
 
     If no array has a name for inputs, all arrays beside the labels are the inputs, and `x` is a dict of them: a file
     of `input_ids`, `attention_mask` and `labels` needs no renaming.

@@ -76,6 +76,10 @@ def power_law_exponent(w: ArrayLike) -> jax.Array:
 
     A smaller α is a heavier tail. The fit is WeightWatcher's. It drops the λ up to 1e-5, so it depends on the scale.
 
+    Each remaining value is tried as the start x of the tail. The t values from x on give α = 1 + t/Σ ln(λ_j/x), and the
+    start is kept whose fit has the least Kolmogorov–Smirnov distance from those values. WeightWatcher 0.7.7 switches to
+    another estimator below 20 values, as in a head for ten classes, and this function does not.
+
     Args:
         w: Real matrices of shape `[..., rows, columns]`.
 

@@ -20,7 +20,7 @@ def power_law_exponent(weights: Weights) -> Measure:
     """Measures how heavy-tailed the spectra are: the mean over layers of `linalg.power_law_exponent`. Mark: restated.
 
     A layer with fewer than ten eigenvalues above 1e-5 has no exponent, and is left out of the mean. A convolution's
-    spectrum pools those of its taps' matrices.
+    spectrum pools those of its taps' matrices, each times √(taps/2). If no layer has one, a table's cell is empty.
 
     Returns:
       A `Measure`. Its terms hold each layer's `exponent`, or NaN, and the Kolmogorov–Smirnov `distance` of its fit.

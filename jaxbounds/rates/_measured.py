@@ -1,4 +1,14 @@
-"""The figures from measured gains that `evaluate` gives where a net has no worst-case gains."""
+"""The figures from measured gains that `evaluate` gives where a net has no worst-case gains.
+
+For each example x and layer i, `observe(gains=True)` measures two numbers.
+- a_i(x) is the ℓ₂ norm of the layer's input. An embedding reads one-hot vectors, and an expert that is picked by index
+  reads what is routed to it.
+- g_i(x) is the ℓ₂ norm of the margin's gradient at the layer's output, with the runner-up class held fixed. For a
+  sequence the margin is its mean margin. For regression the gradient is that of the loss.
+
+The measured gain is J_i = g_i/√2, or g_i if there is one logit. It is at most the worst-case gain, where that exists.
+The rates take maxima and root mean squares (rms) of these over the sample. Mark: derived, after Wei and Ma (2019).
+"""
 
 import math
 

@@ -1,4 +1,9 @@
-"""`evaluate`: a table with a row for each checkpoint."""
+"""`evaluate`: a table with a row for each checkpoint.
+
+Three checkpoints are under way at once: one is read, one goes over the data, and one has its columns worked out.
+Meanwhile NumPy's linear algebra is held to half its threads, so that it leaves cores for the pass. Only that pass, the
+path norms of a net with convolutions, costly columns and a user's functions are compiled, once for each device.
+"""
 
 import collections
 import contextlib
@@ -80,6 +85,17 @@ def evaluate(
     Checkpoints stream from disk and are spread over all devices. One that is corrupt, mismatched or diverged gets a
     row whose `status` says so. Under `jax.distributed`, every host makes the same call and gets the whole table.
 
+    With a single checkpoint the first host's devices share the data. An iterable of batches is read once, into a
+    temporary file. Checkpoints that could not be read are tried again on resuming.
+
+    A function in `columns` gets `x` and `y` whole and on the device, with the labels as they were given. Its `key` is
+    `jax.random.key(0)` for every checkpoint, so that their rows compare. Numbers by layer become the columns
+    `NAME.LAYER`, and a dict's entries `NAME.KEY`. The package's functions and those made by `extend.formula`, also
+    through `functools.partial`, share each norm, decomposition and pass over the data.
+
+    A refused reference loses the bounds of every checkpoint that shares it. Under `reference="initial"`, step 0 is
+    doubted only if one of its bounds is below 1, as when it was saved after training had begun.
+
     Args:
       net: The result of `trace`, or of `matrices`, which also serves runs of other widths and depths. For several
         architectures, a mapping from runs to nets, or a function of the checkpoint's name. A column that applies to
@@ -117,8 +133,8 @@ def evaluate(
       A table with `checkpoint`, `run`, `step`, `status` ("ok", or the fault in words), `train_error`, `test_error`,
       `margin`, `train_loss`, `test_loss` and the columns, in float64. By default those end with each layer's
       `layers.spectral_norm.NAME` and `layers.stable_rank.NAME`, and `train_size` holds n.
-      `table.attrs["skipped"]` gives the reason for
-      each column left out, and `table.attrs["left_out"]` the leaves that are in no layer.
+      `table.attrs["skipped"]` gives the reason for each column left out, `table.attrs["left_out"]` the leaves that
+      are in no layer, and `table.attrs["from_test_data"]` the columns that are made from the test set.
 
     Examples:
       >>> import jax.numpy as jnp, jaxbounds as jb

@@ -78,6 +78,8 @@ def sweep(fn: Callable[[Params], Any], stacked: Params, *, batch_size: int = 1) 
     The checkpoints are spread over all devices, of all hosts; with a single one, `observe` spreads its data.
     As with `jax.jit`, a function is compiled once, together with the values that it closes over.
 
+    Called inside `jit`, it leaves placement to the caller.
+
     Args:
       fn: Any JAX function of one checkpoint.
       stacked: A tree whose arrays have a leading checkpoint axis, as from `stack`. It may be a tuple of such trees,

@@ -147,6 +147,9 @@ def _read_rows(path: Path) -> tuple[list[str], list[Row]]:
 def read_table(path: str | os.PathLike[str]) -> "pd.DataFrame":
     """Reads a CSV or JSON table that `evaluate` wrote, with its names, types and numbers exactly as they were.
 
+    It also reads one that was saved again with semicolons, tabs or padded cells, and names the row and column of a cell
+    that is no number.
+
     Raises:
       ValueError: The file is no such table, or a later release wrote it in a format that this one does not know.
     """

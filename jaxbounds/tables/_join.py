@@ -1,4 +1,8 @@
-"""Several saved tables as one, and saving a table that no sweep owns."""
+"""Several saved tables as one, and saving a table that no sweep owns.
+
+Rows of one checkpoint become one row, even if one has a relative path and the other an absolute one. Rows of one name
+with other losses are different checkpoints, and each file's name is put before its runs.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""The table that a sweep writes, and what becomes of the one that was there before."""
+"""The table that a sweep writes, and what becomes of the one that was there before.
+
+Earlier rows stay if they have the same net, data, γ and δ, and are likewise with or without a reference. A sweep holds
+a lock, on `.table.csv.lock` for `table.csv`, that ends with its process.
+"""
 
 import itertools
 import math
