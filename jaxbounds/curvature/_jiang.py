@@ -33,7 +33,27 @@ from jaxbounds.margins import Loss
 def jiang(
     weights: Weights, sample: Sample, x: Any, y: Any, *, reference: Reference = None, loss: Loss | None = None
 ) -> dict[str, Measure]:
-    """The measures of Jiang et al. 2020, each as √(value/n), as the code of Dziugaite et al. 2020 reports them."""
+    """The measures of Jiang et al. 2020, each as √(value/n), as the code of Dziugaite et al. 2020 reports them.
+
+    γ is the ⌊n/10⌋-th smallest margin, and those that use it are flagged if it is not positive. A_i is a filter matrix,
+    s_i its largest singular value, and Δ_i its distance from the reference. S = Π s_i², F = Π ‖A_i‖_F², and L counts
+    the matrices. w holds the N trainable weights, and σ is that of `flatness`, plain or relative, with ε = 0.001.
+
+    - `inverse_margin`: 1/γ².
+    - `spectral_product`, `frobenius_product`, `path_norm`: S; F; the squared ℓ₂ path norm, where the net has gains.
+    - `spectral_sum`, `frobenius_sum`: L·S^{1/L}; L·F^{1/L}.
+    - Those five with `_over_margin`: the same, with S, F or the path norm divided by γ².
+    - `stable_ranks`, `frobenius_norms`: Σ ‖A_i‖_F²/s_i²; Σ ‖A_i‖_F².
+    - `spectral_distance`, `frobenius_distance`: Σ ‖Δ_i‖₂²; Σ ‖Δ_i‖_F².
+    - `spectral_main`, `spectral_main_from_reference`: S/γ² times Σ ‖A_i‖_F²/s_i², or times Σ ‖Δ_i‖_F²/s_i².
+    - `flatness`, `relative_flatness`: 1/σ².
+    - `pac_bayes`, `pac_bayes_from_reference`: ‖r‖²/4σ² + ln(n/σ) + 10, for r = w or r = w − w⁰.
+    - `relative_pac_bayes`, `relative_pac_bayes_from_reference`:
+      ¼·Σ_j ln[(ε² + (σ² + 1)‖r‖²/N)/(ε² + σ²(w_j − w⁰_j)²)] + ln(n/σ) + 10.
+
+    For regression those with γ are left out. The variants that take a convolution's norm by FFT are not in the set;
+    `measures.lipschitz` has the true operator norms.
+    """
     plain, over_margin = _of_norms(weights, reference)
     found: dict[str, tuple[jax.Array, Any]] = {name: (log, 0) for name, log in plain.items()}
     if sample.margins is not None:

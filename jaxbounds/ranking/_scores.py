@@ -39,7 +39,24 @@ def rank_measures(
 ) -> "pd.DataFrame":
     """Scores each column by how well it orders the rows by their gap, `test_error − train_error`.
 
-    Rows whose status is not "ok", in any case, are left out, as is a NaN from its own column.
+    Rows whose status is not "ok", in any case, are left out, as is a NaN from its own column. Infinity ranks
+    highest. A measure that stays constant while the gap moves has no `tau`, a `tau.NAME` of 0 and a sign error of ½.
+    In the sign error every pair weighs the same, and those with equal gaps do not count.
+
+    The interval of a τ is the least that covers two others. One lies between the percentiles of the resamples. The
+    other holds each t with (τ − t)² ≤ z²(1 − t²)v, where z is the normal quantile and v is the variance of τ if the
+    runs are in random order: 2(2m + 5) / 9m(m − 1) for all pairs of m runs. One run gives no interval.
+
+    A resampled maximum is biased upwards, so for the sign error runs are drawn within each setting. The estimate is
+    widened by the largest change that any pair of settings shows, and by what chance allows with that pair's number of
+    runs. With one seed of each setting it has no interval, and each comparison scores 0, ½ or 1.
+
+    For `cmi` the rows are grouped by the values of two hyperparameters. Each pair of groups gives the mutual
+    information between "the first row's measure is larger" and "its gap is larger", and their sum is divided by the sum
+    of the second one's entropies. The score is the least over the pairs of hyperparameters, averaged over sample sizes.
+
+    For m rows, `tau` and its interval take time in proportion to m·log m. The scores by hyperparameter take time in
+    proportion to the number of pairs that differ in one hyperparameter.
 
     Args:
       table: The result of `evaluate` with test data, or several of them concatenated. A checkpoint counts once.

@@ -36,7 +36,9 @@ def is_settings_source(given: Any) -> bool:
 def settings_by_run(runs: Collection[str], given: Any, *, with_remarks: bool = False) -> Settings:
     """An entry may be under the run, or under the name of its folder.
 
-    From a file or names the seed is dropped, and from a file the columns that only label the runs.
+    From a file or names the seed is dropped, and from a file the columns that only label the runs: any column
+    beside a full grid with one run at each point, and otherwise text that never repeats. Capitals make no other
+    setting, and a column of `yes` and `no` holds booleans.
     """
     if isinstance(given, Mapping):
         known = given

@@ -51,7 +51,31 @@ def trace(
 
     jaxbounds uses the matrix that a layer really applies, so batch norm at inference, weight norm, merged LoRA and
     tied weights need nothing from you. An operation with no known Lipschitz constant is kept, and only the functions
-    that need a gain through it refuse.
+    that need a gain through it refuse. Later calls find each array by its path in the tree, so parameters restored from
+    a file serve as well as the original ones.
+
+    A fixed factor right after a layer is part of it. The scale of attention's scores is not, so a query layer has the
+    norm of its stored kernel in every library. A convolution may have any axis order, and a zero or circular pad before
+    it. A learned shift by itself, such as a table of positions, is a bias in no layer. An embedding is a dense layer on
+    one-hot vectors. A stack of experts is a dense layer for each, with no gain through the choice. Dropout at inference
+    and remat leave nothing.
+
+    | Between the layers | Gain in ℓ₂ |
+    |---|---|
+    | sorting, as in GroupSort; a fixed mask; a shift | 1 |
+    | a fixed scale, such as `x / 255` | the largest factor |
+    | max pooling, maxout | √(most windows that share an input) |
+    | average and sum pooling | the operator norm |
+    | reshape, transpose, slice, pad, fixed indexing | √(most copies of one entry) |
+    | sum of branches; concatenation | the sum of their gains; their root sum of squares |
+    | relu, relu6, clip, tanh, hard tanh, softplus, squareplus, sparse plus, log sigmoid, soft sign, celu | 1 |
+    | abs, sin, cos, arctan | 1 |
+    | leaky relu, elu (selu is a scaled elu) | max(1, abs(α)) |
+    | sigmoid; hard sigmoid | 1/4; 1/6 |
+    | gelu; silu; mish; hard silu; erf | 1.13; 1.10; 1.09; 1.5; 2/√π |
+
+    To find a dependence on the batch, the model's programs are compared at up to five batch sizes. Where they differ in
+    more than their shapes, they are run on random weights and inputs.
 
     Args:
       model: A linen, NNX, Equinox, Haiku or Keras model, or any function `(params, x) -> logits`. It may return a
