@@ -27,51 +27,37 @@ plugins:
 
 nav:
   - index.md
-  - Walk-throughs:
+  - Start:
       - walkthroughs/own-model.md
       - walkthroughs/transformer.md
       - walkthroughs/runs.md
       - walkthroughs/train-step.md
-      - certificates.md
-      - extending.md
       - walkthroughs/colab.md
-      - glossary.md
-  - Models and results:
+  - Tasks:
       - models.md
-      - transformers.md
       - results.md
-      - slips.md
-      - catalogue.md
-      - measured-gains.md
-      - curvature.md
-      - spectral-shape.md
-      - truncation.md
-      - compression.md
       - training.md
-  - Many runs:
+      - truncation.md
+      - certificates.md
       - evaluate.md
-      - checkpoints.md
-      - datasets.md
       - ranking.md
-      - studies.md
       - command-line.md
+      - extending.md
   - Findings:
-      - zoo.md
       - fashion-mnist.md
-      - resnet18.md
       - reproductions.md
       - benchmarks.md
       - hardware.md
   - Proofs:
+      - norms.md
       - papers/bartlett-2017.md
       - papers/neyshabur-2015.md
       - papers/neyshabur-2018.md
       - papers/ledent-2025.md
       - papers/taheri-2025.md
       - papers/baselines.md
-      - matrix-norms.md
-      - convolutions.md
-      - rounding.md
   - Reference:
+      - catalogue.md
+      - glossary.md
       - api.md
       - architecture.md

@@ -78,10 +78,11 @@ def rows(name, optimizer, net, everything, stepper=train_stepper):
     if everything:
         cases["path_norm_penalty"] = optimizer, training.path_norm_penalty(net, 1e-3), 10
         cases["schatten_penalty"] = optimizer, training.schatten_penalty(net, 1e-3), 2
-        for method in ("scale", "clip"):
+        for method in ("products", "scale", "clip"):
             projected = optax.chain(optimizer, training.spectral_projection(net, 1.5, method=method))
-            cases[f"spectral_projection, {method}"] = projected, None, 2
-    times = best_times({case: stepper(*parts) for case, parts in cases.items()}, pause=0.02)
+            cases[f"spectral_projection, {method}"] = projected, None, 2 if method == "clip" else 10
+    # One call can be off by more than a light penalty costs, so each figure is the best of many, taken in turns.
+    times = best_times({case: stepper(*parts) for case, parts in cases.items()}, rounds=30, pause=0.02)
     times = {case: seconds / cases[case][2] for case, seconds in times.items()}
     return [(name, case, f"{1e3 * time:.2f}", f"{time / times['nothing'] - 1:+.0%}") for case, time in times.items()]
 

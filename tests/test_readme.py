@@ -11,9 +11,9 @@ def test_the_example_runs(capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     names = {}
     exec(example, names)
-    assert names["table"].status.tolist() == ["ok"] * 3
-    assert names["table"].test_error.iloc[-1] < 0.2
-    assert "bounds.spectral_margin = " in capsys.readouterr().out
+    assert (names["model"].apply(names["cut"], names["x_test"]).argmax(1) != names["y_test"]).mean() < 0.1
+    assert names["sample"].error < names["certificate"].value < 0.15
+    assert "bounds.holdout = " in capsys.readouterr().out
 
 
 def test_links_lead_somewhere():

@@ -25,6 +25,7 @@ def test_certificates():
     error = (names["logits"].argmax(1) != names["y_test"]).mean()
     assert error < names["found"].bound.value < 0.6
     assert names["held_out"].value < 0.2 and names["stochastic"].value < 0.3 and names["by_norms"].value < 0.9
+    assert names["head"].bound.value == names["again"].value < 0.4 and names["under_attack"] < 0.3
 
 
 def test_own_model():

@@ -32,8 +32,8 @@ def certified_radii(net: Net, params: Params, x: Any, y: Any) -> jax.Array:
 
     min over the other classes j of (f_y − f_j)/(P·‖w_y − w_j‖₂), where w_j is class j's weights in the last dense layer
     and P is an upper bound of the gain before that layer. A net that ends otherwise has √2 times its whole gain there.
-    It allows for rounding and is rounded down, so it is never too large. It works under `jit`, `vmap` and `grad`, where
-    bad weights or labels give 0. Mark: restated.
+    It allows for the worst case of rounding, which can leave 0 if the norms are large, and is never too large. It works
+    under `jit`, `vmap` and `grad`, where bad weights or labels give 0. Mark: restated.
 
     Args:
       net: The result of `trace`: a classifier with known gains, and one label an example.
@@ -62,7 +62,7 @@ def certified_radii(net: Net, params: Params, x: Any, y: Any) -> jax.Array:
     moved, size = kernels if traced else jax.device_put(kernels), even_size(len(x), largest_chunk(net, None))
     found = fold(lambda chunk, _: Folded(_features(moved, chunk)), x, size, traced=traced).rows
     if traced:
-        radii = _radii(Weights(kernels), *found, targets.indices)
+        radii = _radii(Weights(kernels), *(*found, targets.indices))
         return jnp.where(sample.status == 0, radii, 0)
     sample.check()
     with np.errstate(all="ignore"):

@@ -25,7 +25,7 @@ def _merged(uses: Sequence[Moments]) -> tuple[jax.Array, jax.Array, jax.Array]:
     inputs, gradients, squares, totals = [], [], [], []
     for use in uses:
         size = _diagonal(use.inputs).sum()
-        weight = size / jnp.maximum(use.count, 1)
+        weight = size / jnp.maximum(use.rows, 1)
         totals.append(weight * use.squares.sum())
         inputs.append(use.inputs / jnp.where(size > 0, size, 1))
         gradients.append(use.gradients * weight)

@@ -107,7 +107,7 @@ class Factored:
 
         file, graph, own = factored_path(path), self._net._graph, by_path(self.params)
         arrays = own if params is None else by_path(params)
-        if odd := [name for name in {*own, *arrays} if np.shape(own.get(name)) != np.shape(arrays.get(name))]:
+        if odd := [name for name in {*own, *arrays} if np.shape(own.get(name, ())) != np.shape(arrays.get(name, ()))]:
             raise ValueError(f"params does not match the factors, at '{min(odd)}'")
         inputs = jax.tree.unflatten(graph.inputs.structure, list(graph.inputs.kinds.values()))
         about = {"version": FACTORED_VERSION, "ranks": self.ranks, "places": self._places}

@@ -50,7 +50,7 @@ class Moments(NamedTuple):
     inputs: jax.Array
     gradients: jax.Array
     squares: jax.Array
-    count: jax.Array
+    rows: jax.Array
 
 
 def checked_guide(net: Net, x: Any, labels: Any, loss: Loss | None) -> Guide:
@@ -59,7 +59,7 @@ def checked_guide(net: Net, x: Any, labels: Any, loss: Loss | None) -> Guide:
     x, rng = checked_data(net, x, None)[0], np.random.default_rng(0)
     padding, positions = find_padding(net, x), logits_shape(net)[:-1]
     if loss is not None:
-        draws = np.moveaxis(rng.standard_normal((*net.output_shape, len(x)), np.float32), -1, 0)
+        draws: Any = np.moveaxis(rng.standard_normal((*net.output_shape, len(x)), np.float32), -1, 0)
         targets = checked_targets(net, draws, len(x), loss)
         return Guide(x, Targets(padding=padding.rows, loss=targets.loss), draws)
     # The examples come last, so that a position gets the same number however long the padding is.

@@ -29,6 +29,7 @@ def model_of(config: Mapping[str, Any]) -> Decoder | Transformer:
         "distilbert": (_distilbert, "DistilBertForSequenceClassification"),
         "vit": (_vit, "ViTForImageClassification"),
     }
+    build: Any
     build, architecture = families[_one_of(config, "model_type", None, families)]
     _one_of(
         {"architectures": (config.get("architectures") or [None])[0]}, "architectures", architecture, [architecture]

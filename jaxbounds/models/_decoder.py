@@ -1,6 +1,7 @@
 """A language model with the settings of GPT-2 and of the Llama family. Its modules have their names in PyTorch."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -49,7 +50,8 @@ class Decoder(nn.Module):
         if count > self.length:
             raise ValueError(f"this model takes at most {self.length} tokens, not {count}")
         table = nn.Embed(self.vocabulary, self.width, name="tokens")
-        x, mask = table(input_ids), np.tri(count, dtype=bool)[None, None, None]
+        x = table(input_ids)
+        mask: Any = np.tri(count, dtype=bool)[None, None, None]
         if is_gpt2:
             x += self.param("positions", nn.initializers.normal(0.02), (self.length, self.width))[None, :count]
         if attention_mask is not None:
@@ -98,7 +100,7 @@ class Decoder(nn.Module):
         def dense(x: jax.Array, outputs: int, role: str) -> jax.Array:
             return nn.Dense(outputs, self.mlp_bias, name=f"{name}.{role}")(x)
 
-        activation = ACTIVATIONS[self.activation]
+        activation: Any = ACTIVATIONS[self.activation]
         if self.frequencies is None:
             return dense(activation(dense(x, self.mlp_width, "c_fc")), self.width, "c_proj")
         gated = activation(dense(x, self.mlp_width, "gate_proj")) * dense(x, self.mlp_width, "up_proj")

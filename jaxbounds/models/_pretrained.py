@@ -152,7 +152,7 @@ def from_pretrained(folder: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]
         model = model_of(json.loads(file.read_bytes()))
     leaves = read_leaves(weights_in(folder))
     tensors = {_PREFIX.sub("", name): leaves.pop(name) for name in list(leaves) if not name.endswith(_IGNORED)}
-    tensors, name_of = (_for_decoder if isinstance(model, Decoder) else _for_encoder)(model, tensors)  # type: ignore[operator]
+    tensors, name_of = _for_decoder(model, tensors) if isinstance(model, Decoder) else _for_encoder(model, tensors)
     shapes = traverse_util.flatten_dict(jax.eval_shape(model.init, jax.random.key(0), _input(model, tensors))["params"])
     for key, kind in shapes.items():
         # Flax keeps an axis for the heads, and no batch axis on the positions.

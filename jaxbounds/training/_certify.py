@@ -214,9 +214,8 @@ def _fitted_head(
     index, power, given = layers_of(net).index(head), constant_for(features), None
     if keeps_mean:
         weights = bind(net, initial)
-        given = np.vstack(
-            [weights.kernels[index], *([] if head.bias is None else [weights.biases[index] / 2.0**power])]
-        )  # type: ignore[operator]
+        kernel, bias = weights.kernels[index], weights.biases[index]
+        given = np.asarray(kernel) if head.bias is None else np.vstack([kernel, np.asarray(bias) / 2.0**power])
         given = np.hstack([-given, given]) / 2 if head.outputs == 1 else given
     with progress_bar("Rounds", ROUNDS, shown=progress) as advance:
         found = fit_readout(with_constant(net, features, power), labels, max(2, head.outputs), given, advance)
