@@ -138,6 +138,14 @@ def record_docs(folder):
         (folder / f"{page.stem}.txt").write_text(program(page), encoding="utf-8")
 
 
+def record_models(folder):
+    net = jb.trace(model, PARAMS, X)
+    jb.factorize(net, PARAMS, rank=1).save(folder / "factors.safetensors")
+    options = {"layers": "second", "initial": PARAMS, "trust_constants": True, "progress": False}
+    head = jb.training.certify(model, X, Y, method="pac_bayes", **options)
+    np.savez(folder / "posterior.npz", **head.posterior)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
@@ -146,5 +154,6 @@ if __name__ == "__main__":
     sweep(folder / "table.json")
     (folder / "table.json.resume").unlink()
     (folder / "network.jbz").write_bytes(jb.compression.encode(jb.trace(model, PARAMS, X), PARAMS, step=0.5))
+    record_models(folder)
     for earlier in set(folder.parent.glob("*/docs")) - {folder / "docs"}:
         shutil.rmtree(earlier)

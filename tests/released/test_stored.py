@@ -65,3 +65,24 @@ def test_compressed_networks_decode(release):
     net = jb.trace(record.model, record.PARAMS, record.X)
     decoded = jb.compression.decode(net, (release / "network.jbz").read_bytes())
     np.testing.assert_equal({name: np.asarray(leaf) for name, leaf in decoded.items()}, record.PARAMS)
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("*/factors.safetensors")))
+def test_factored_models_run(file):
+    def head(w):
+        left, values, right = np.linalg.svd(np.float64(w))
+        return values[0] * np.outer(left[:, 0], right[0])
+
+    small = jb.checkpoints.load_factored(file, record.model)
+    expected = np.maximum(record.X @ head(record.PARAMS["first"]), 0) @ head(record.PARAMS["second"])
+    np.testing.assert_allclose(small.apply(small.params, record.X), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("*/posterior.npz")))
+def test_posteriors_are_checked_again(file):
+    net, posterior = jb.trace(record.model, record.PARAMS, record.X), jb.checkpoints.load(file)
+    options = {"reference": record.PARAMS, "trust_constants": True, "trust_reference": True}
+    bound = jb.bounds.pac_bayes(net, posterior, record.X, record.Y, **options).check()
+    mean, factor = (np.float64(posterior[name]) for name in ("mean", "factor"))
+    kl = ((mean**2).sum() + (factor**2).sum() - len(factor)) / 2 - np.linalg.slogdet(factor)[1]
+    assert bound.terms["kl"] == pytest.approx(kl, rel=1e-3)
