@@ -16,7 +16,7 @@ from tests.nets import mlp, random_params
 
 Y = np.int32([0, 1, 1])
 ON_THE_HOST = {"trace", "evaluate", "read_table", "rank_measures", "stack", "sweep", "group_norm_regime"}
-ON_THE_HOST |= {"truncation_curve", "report"}
+ON_THE_HOST |= {"truncation_curve", "report", "factorize", "matrices"}
 ON_THE_HOST |= {
     "bounds.binomial_upper",
     "bounds.kl_upper",
@@ -74,6 +74,11 @@ def test_every_public_array_function():
     }.items():
         results = functools.partial(everything.of_a_network, net, refused=refused)
         assert_fit_for_accelerators(lowered(lambda p, x, f=results: recorded(f(p, x, Y, p)), tree, inputs))
+
+        def of_the_tree(p, x, net=net):
+            return recorded({"monitor": jb.monitor(net, p), "certified_radii": jb.certified_radii(net, p, x, Y)})
+
+        assert_fit_for_accelerators(lowered(of_the_tree, tree, inputs))
     arrays = jax.ShapeDtypeStruct((2, 384, 400), np.float32), jax.ShapeDtypeStruct((3, 3, 8, 8), np.float32)
     assert_fit_for_accelerators(lowered(lambda *arrays: recorded(everything.of_arrays(*arrays)), *arrays))
     public = {

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import _gaussian_readout as readout
 import numpy as np
 import orbax.checkpoint as ocp
 import pandas as pd
@@ -182,10 +181,10 @@ def test_the_cache_of_compiled_programs_heals(tmp_path):
     assert done.returncode == 0 and "cache entry" not in done.stderr, done.stderr
 
 
-@pytest.mark.parametrize("directions", [14, 20])
-def test_the_gaussian_readout_takes_as_many_directions_as_features(directions):
+def test_a_posterior_may_be_correlated_along_every_feature():
     rng = np.random.default_rng(0)
     y = rng.integers(10, size=1000)
     x = np.float32(np.eye(10, 14)[y] + 0.1 * rng.normal(size=(1000, 14)))
-    posterior = readout.fit(x, y, directions, 3)
-    assert np.isfinite(readout.divergence(posterior)) and readout.sampled_error(posterior, x, y, 20, rng) < 0.1
+    head, initial = lambda w, x: x @ w["w"], {"w": np.zeros((14, 10), np.float32)}
+    found = jb.training.certify(head, x, y, initial=initial, method="pac_bayes", progress=False)
+    assert found.posterior["directions"].shape == (14, 14) and found.bound.check().empirical_risk < 0.1

@@ -142,7 +142,10 @@ def test_each_expert_is_cut_by_itself(guided):
     )
     (parts,) = jb.split_layers(net, params, budget=3 * 2 * (6 + 4), inputs=inputs).values()
     assert parts.rank.tolist() == [2, 2, 2]
-    np.testing.assert_allclose(parts.left @ parts.right, down @ best.mT @ best, atol=2e-4)
+    # With inputs, a budget follows the loss, so only the plain cut is the same matrix.
+    if not guided:
+        np.testing.assert_allclose(parts.left @ parts.right, down @ best.mT @ best, atol=2e-4)
+    assert np.linalg.matrix_rank(parts.left @ parts.right, tol=1e-4).tolist() == [2, 2, 2]
 
 
 @each_way

@@ -127,7 +127,7 @@ def test_bad_checkpoints_get_a_row_and_the_sweep_goes_on(tmp_path):
     table = evaluate([corrupt, tmp_path / "gone.npz", random_params(0, (4, 7, 3)), diverged, CHECKPOINTS[1]])
     for status, words in zip(table.status, ["corrupt.msgpack", "gone.npz", "shape", "NaN", "ok"], strict=True):
         assert words in status
-    assert table.iloc[:4, 4:].isna().all(axis=None)
+    assert table.drop(columns="train_size").iloc[:4, 4:].isna().all(axis=None)
     assert table.train_error[4] == error(CHECKPOINTS[1])
     flagged = evaluate(test=(X, Y + 1))
     assert flagged.test_error.isna().all()
