@@ -64,7 +64,7 @@ def main(plot=None):
         for radius in RADII:
             attacked = np.asarray(survives(params, x_test[:ATTACKED], y_test[:ATTACKED], radius))
             assert attacked[radii[:ATTACKED] > radius].all()
-            bound = jb.bounds.binomial_upper(int((radii <= radius).sum()), len(radii), 0.05)
+            bound = np.ceil(1000 * jb.bounds.binomial_upper(int((radii <= radius).sum()), len(radii), 0.05)) / 1000
             rows.append(
                 [name, radius, *(f"{share:.1%}" for share in ((radii > radius).mean(), attacked.mean(), bound))]
             )

@@ -38,7 +38,7 @@ def features(maps, power, standardized):
 def certified(maps, labels, choice):
     x = features(maps, *choice)
     found = jb.training.certify(nn.Dense(10), x, labels, method="pac_bayes", candidates=len(CANDIDATES), progress=False)
-    print(f"{choice} on {len(x):,} images: {found.bound.check().value:.2%}", flush=True)
+    print(f"{choice} on {len(x):,} images: {np.ceil(1e4 * found.bound.check().value) / 1e4:.2%}", flush=True)
     return found
 
 

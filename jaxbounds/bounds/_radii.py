@@ -62,7 +62,8 @@ def certified_radii(net: Net, params: Params, x: Any, y: Any) -> jax.Array:
     moved, size = kernels if traced else jax.device_put(kernels), even_size(len(x), largest_chunk(net, None))
     found = fold(lambda chunk, _: Folded(_features(moved, chunk)), x, size, traced=traced).rows
     if traced:
-        radii = _radii(Weights(kernels), *(*found, targets.indices))
+        features, log_reads = found
+        radii = _radii(Weights(kernels), features, log_reads, targets.indices)
         return jnp.where(sample.status == 0, radii, 0)
     sample.check()
     with np.errstate(all="ignore"):

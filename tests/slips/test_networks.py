@@ -142,10 +142,11 @@ def test_each_expert_is_cut_by_itself(guided):
     )
     (parts,) = jb.split_layers(net, params, budget=3 * 2 * (6 + 4), inputs=inputs).values()
     assert parts.rank.tolist() == [2, 2, 2]
-    # With inputs, a budget follows the loss, so only the plain cut is the same matrix.
-    if not guided:
-        np.testing.assert_allclose(parts.left @ parts.right, down @ best.mT @ best, atol=2e-4)
-    assert np.linalg.matrix_rank(parts.left @ parts.right, tol=1e-4).tolist() == [2, 2, 2]
+    if guided:
+        # With inputs, a budget follows the loss, and a rank gives the least change of the outputs.
+        assert np.linalg.matrix_rank(parts.left @ parts.right, tol=1e-4).tolist() == [2, 2, 2]
+        (parts,) = jb.split_layers(net, params, rank=2, inputs=inputs).values()
+    np.testing.assert_allclose(parts.left @ parts.right, down @ best.mT @ best, atol=2e-4)
 
 
 @each_way
